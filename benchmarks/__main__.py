@@ -8,25 +8,36 @@ import torch
 from benchmarks.measure import report
 from benchmarks.works import WORKS
 
-NAMES = [*WORKS, "solvers", "pretrained", "linalg", "sde", "stochastic", "traffic"]
+ON_ANY_DEVICE = ["linalg", "sde", "stochastic"]
+NAMES = [*WORKS, *ON_ANY_DEVICE, "solvers", "pretrained", "traffic"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; all if none")
-    names = parser.parse_args().names or NAMES
+    parser.add_argument("--device", type=torch.device, default="cpu", help="such as cuda")
+    options = parser.parse_args()
+    device, names = options.device, options.names or NAMES
     if unknown := set(names) - set(NAMES):
         parser.error(f"no benchmark is named {', '.join(unknown)}; see --help")
 
     threads = torch.get_num_threads()
-    print(f"torch {torch.__version__}, {threads} threads")
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{threads} threads"
+    print(f"torch {torch.__version__}, {machine}")
+    torch.backends.cudnn.allow_tf32 = False  # Or no route could be checked to four digits.
     for name in names:
         torch.manual_seed(0)
         torch.set_num_threads(threads)
         if name in WORKS:
-            report(WORKS[name]())
-        else:
+            with device:  # Not while timing: a default device slows each call of torch.
+                work = WORKS[name]()
+            report(work)
+        elif name in ON_ANY_DEVICE:
+            importlib.import_module(f"benchmarks.{name}").main(device)
+        elif device.type == "cpu":
             importlib.import_module(f"benchmarks.{name}").main()
+        else:
+            print(f"\n{name} runs on the CPU only.")
 
 
 if __name__ == "__main__":

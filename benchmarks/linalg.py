@@ -1,11 +1,9 @@
-"""Checks and times pullback.linalg beside torch.linalg.eigh, and the Triton kernel on any GPU."""
+"""Checks and times pullback.linalg beside torch.linalg.eigh."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,7 +14,7 @@ SIZES, DTYPES = (3, 8, 16, 32), (torch.float32, torch.float64)
 SECONDS = 0.6
 
 
-def covariances(count: int, n: int, dtype: torch.dtype, device: str = "cpu") -> Tensor:
+def covariances(count: int, n: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     x = torch.randn(count, n, n, dtype=dtype, device=device)
     return torch.baddbmm(torch.eye(n).to(x), x, x.mT, beta=0.1, alpha=1 / n)
 
@@ -64,7 +62,8 @@ def compare_solvers(A: Tensor) -> None:
     if not ours <= 4 * max(theirs, A.shape[-1]):
         raise SystemExit(f"eigh is {ours:.0f} eps off on {list(A.shape)}, torch {theirs:.0f}.")
     rounds = 1 if A.numel() > 2**24 else 5
-    times = race(partial(eigh, A), partial(torch.linalg.eigh, A), rounds)
+    parts = A.split(2**14) if A.is_cuda else [A]  # cuSOLVER rejects larger batches.
+    times = race(partial(eigh, A), lambda: [torch.linalg.eigh(part) for part in parts], rounds)
     row(A, *times, f"{ours:.0f}", f"{theirs:.0f}")
 
 
@@ -94,40 +93,21 @@ def compare_whitening(A: Tensor) -> None:
     row(A, *race(*routes), f"{ours:.0e}", f"{theirs:.0e}")
 
 
-def main() -> None:
+def main(device: torch.device) -> None:
+    inputs = partial(covariances, device=device)
     times = ("pullback ms", "torch ms", "Speed-up")
-    errors = ("Error in eps", "torch's")
-    header("eigh", *times, *errors)
+    header("eigh", *times, "Error in eps", "torch's")
     for dtype, count in [*((dtype, 4096) for dtype in DTYPES), (DTYPES[0], 64), (DTYPES[0], 10**5)]:
         for n in SIZES:
-            compare_solvers(covariances(count, n, dtype))
+            compare_solvers(inputs(count, n, dtype))
     for count, n in [(256, 64), (1, 3), (1, 64), (1, 512)]:
-        compare_solvers(covariances(count, n, torch.float32))
+        compare_solvers(inputs(count, n, torch.float32))
 
     header("eigvalsh", *times)
     for n in SIZES:
-        compare_eigenvalues(covariances(4096, n, torch.float32))
+        compare_eigenvalues(inputs(4096, n, torch.float32))
 
     header("inv_sqrtm, forward and backward", *times, "Worst gradient error", "torch's")
     for count in (4096, 64):
         for n in SIZES:
-            compare_whitening(covariances(count, n, torch.float32))
-
-    if not torch.cuda.is_available():
-        print("\nThere is no GPU, so the Triton kernel was not timed.")
-        return
-    header(f"The Triton kernel on {torch.cuda.get_device_name()}", *times, *errors)
-    wrong = SystemExit("The Triton kernel failed the check, which a retry would have hidden.")
-    with (
-        mock.patch.dict(os.environ, PULLBACK_TRITON="1"),
-        mock.patch("pullback.linalg._solvers.checked._retry", side_effect=wrong),
-    ):
-        for dtype in DTYPES:
-            for count in (64, 4096, 16384):
-                for n in SIZES:
-                    compare_solvers(covariances(count, n, dtype, "cuda"))
-
-
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    main()
+            compare_whitening(inputs(count, n, torch.float32))

@@ -99,15 +99,27 @@ def milliseconds(work: Work) -> dict[str, float]:
 
 def peak_mebibytes(route: Route) -> float:
     """The parameters, plus the most tensor memory that a step holds at once."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
     route.model.zero_grad()
+    params = list(route.model.parameters())
+    held = (_peak_on_gpu if params[0].is_cuda else _peak_on_cpu)(route)
+    route.model.zero_grad()
+    return (held + sum(p.numel() * p.element_size() for p in params)) / 2**20
+
+
+def _peak_on_gpu(route: Route) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    route()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _peak_on_cpu(route: Route) -> int:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
     with torch.profiler.profile(profile_memory=True) as profile:
         route()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))
-    weights = sum(p.numel() * p.element_size() for p in route.model.parameters())
-    route.model.zero_grad()
-    return (weights + max(itertools.accumulate(changes))) / 2**20
+    return max(itertools.accumulate(changes))
 
 
 def report(work: Work) -> None:

@@ -41,6 +41,7 @@ def by_library(
 ) -> Tensor:
     # torchsde adds up its steps in the dtype of ts, and in float32 strays from a shared path.
     ts = torch.tensor([0.0, 1.0], dtype=torch.float64 if "bm" in options else torch.float32)
+    ts = ts.to(model.y0.device)
     return solver(model, model.y0, ts, method="euler", dt=1 / steps, **options)[-1]
 
 
@@ -67,10 +68,10 @@ def gradient(model: Model, y: Tensor) -> Tensor:
     return torch.cat([grad.flatten() for grad in grads])
 
 
-def report(depth: int, scaling: bool) -> None:
+def report(depth: int, scaling: bool, device: torch.device) -> None:
     """`scaling` adds the long solve and the memory figures, which take most of the time."""
     torch.manual_seed(0)
-    model = Model(depth)
+    model = Model(depth).to(device)
     ours = functools.partial(by_library, sdeint, model)
     # Each route: its solve, its backward pass, and the relative error that it may have.
     routes: dict[str, tuple[Callable[..., Tensor], Callable[[Model, Tensor], Tensor], float]] = {
@@ -87,7 +88,7 @@ def report(depth: int, scaling: bool) -> None:
         ),
     }
 
-    bm = BrownianMotion((BATCH, STATES), seed=0, dt=1 / STEPS)
+    bm = BrownianMotion((BATCH, STATES), seed=0, dt=1 / STEPS, device=device)
     expected, errors = gradient(model, by_hand(model, bm)), {}
     for name, (solve, backward, allowed) in routes.items():
         found = backward(model, solve(bm=bm)).reshape(-1, len(expected)).sum(0)
@@ -108,7 +109,7 @@ def report(depth: int, scaling: bool) -> None:
         timed[long] = route(functools.partial(ours, 10 * STEPS), gradient)
     noise = {
         "BrownianMotion": Route(model, lambda: draw(lambda i: bm(i / STEPS, (i + 1) / STEPS))),
-        "randn": Route(model, lambda: draw(lambda _: torch.randn(BATCH, STATES) * STEPS**-0.5)),
+        "randn": Route(model, lambda: draw(lambda _: torch.randn_like(model.y0) * STEPS**-0.5)),
     }
     ms = milliseconds(Work("sde", model, objectives, [], timed | noise, seconds=15))
     peaks = {
@@ -141,10 +142,6 @@ def report(depth: int, scaling: bool) -> None:
         print(f"| Memory: {long} / pullback | {peaks[long] / peaks['pullback']:.2f} | ≤ 4 |")
 
 
-def main() -> None:
+def main(device: torch.device) -> None:
     for depth in (1, 2):
-        report(depth, scaling=depth == 1)
-
-
-if __name__ == "__main__":
-    main()
+        report(depth, scaling=depth == 1, device=device)

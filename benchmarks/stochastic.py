@@ -34,7 +34,7 @@ class VAE(nn.Module):
             nn.Sequential(nn.Linear(inputs, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, outputs))
             for inputs, outputs in ((PIXELS, LATENT), (LATENT, PIXELS))
         )
-        self.images = (torch.tensor(load_digits().data[:BATCH]) > 7).float()
+        self.register_buffer("images", (torch.tensor(load_digits().data[:BATCH]) > 7).float())
         self.elbo = TraceGraph_ELBO(SAMPLES, max_plate_nesting=1, vectorize_particles=True)
 
     def error(self, z: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class VAE(nn.Module):
 
     def by_hand(self, sampled: bool) -> None:
         q = Bernoulli(logits=self.encoder(self.images), validate_args=False)
-        z = (torch.rand(SAMPLES, BATCH, LATENT) < q.probs).float()
+        z = (torch.rand(SAMPLES, BATCH, LATENT, device=q.logits.device) < q.probs).float()
         log_q = q.log_prob(z).sum(-1)
         cost = self.error(z) + PRIOR + log_q.detach() if sampled else self.error(z)
         fixed = cost.detach()
@@ -65,14 +65,14 @@ class VAE(nn.Module):
         """Pyro has no leave-one-out baseline, so it takes its moving average."""
 
         def model() -> None:
-            with pyro.plate("images", BATCH):
-                prior = pyro.distributions.Bernoulli(torch.full((LATENT,), 0.5))
+            with pyro.plate("images", BATCH, device=self.images.device):
+                prior = pyro.distributions.Bernoulli(self.images.new_full((LATENT,), 0.5))
                 logits = self.decoder(pyro.sample("z", prior.to_event(1)))
                 likelihood = pyro.distributions.Bernoulli(logits=logits)
                 pyro.sample("x", likelihood.to_event(1), obs=self.images)
 
         def guide() -> None:
-            with pyro.plate("images", BATCH):
+            with pyro.plate("images", BATCH, device=self.images.device):
                 q = pyro.distributions.Bernoulli(logits=self.encoder(self.images))
                 baseline = {"use_decaying_avg_baseline": True}
                 pyro.sample("z", q.to_event(1), infer={"baseline": baseline})
@@ -98,8 +98,8 @@ def timed(model: nn.Module, routes: dict[str, Route]) -> dict[str, float]:
     return milliseconds(Work("", model, lambda _: [], [], routes))
 
 
-def vae_step(sampled: bool) -> None:
-    model = VAE()
+def vae_step(sampled: bool, device: torch.device) -> None:
+    model = VAE().to(device)
     routes = {
         "pullback": Route(model, partial(model.ours, sampled)),
         "hand-written surrogate": Route(model, partial(model.by_hand, sampled)),
@@ -124,7 +124,8 @@ def chain(model: nn.Linear, sites: int, every_step: bool) -> Callable[[], None]:
 
     def run() -> None:
         graph, estimator = StochasticGraph(SAMPLES, (BATCH,)), ScoreFunction("loo")
-        z, total = torch.zeros(graph.shape), torch.zeros(() if every_step else graph.shape)
+        z = model.bias.new_zeros(graph.shape)
+        total = z.new_zeros(() if every_step else graph.shape)
         for _ in range(sites):
             coin = Bernoulli(logits=model(z[..., None])[..., 0], validate_args=False)
             z = graph.sample(coin, estimator)
@@ -134,8 +135,8 @@ def chain(model: nn.Linear, sites: int, every_step: bool) -> Callable[[], None]:
     return run
 
 
-def chains() -> None:
-    model, shapes = nn.Linear(1, 1), {"one cost": False, "a cost per site": True}
+def chains(device: torch.device) -> None:
+    model, shapes = nn.Linear(1, 1, device=device), {"one cost": False, "a cost per site": True}
     for parameter in model.parameters():
         nn.init.zeros_(parameter)
     routes = {
@@ -155,13 +156,9 @@ def chains() -> None:
         print(f"| {name} | {short:.1f} | {long:.1f} | {long / short:.1f} |", flush=True)
 
 
-def main() -> None:
+def main(device: torch.device) -> None:
     torch.manual_seed(0)
     with pyro.validation_enabled(False):
-        vae_step(sampled=False)
-        vae_step(sampled=True)
-    chains()
-
-
-if __name__ == "__main__":
-    main()
+        vae_step(sampled=False, device=device)
+        vae_step(sampled=True, device=device)
+    chains(device)

@@ -111,10 +111,10 @@ def next_token_losses(model: nn.Module, tokens: Tensor) -> Tensor:
 
 
 def distilgpt2() -> Work:
-    from transformers import AutoModelForCausalLM
+    """With random weights, which take the same time and need no download."""
+    from transformers import GPT2Config, GPT2LMHeadModel
 
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    model = model.to(torch.get_default_device()).train()
+    model = GPT2LMHeadModel(GPT2Config(n_layer=6))
     losses = partial(next_token_losses, tokens=torch.randint(50257, (16, 65)))
     return per_sample("distilgpt2, 16 per-sample losses of 64 tokens", model, losses, False)
 

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -16,6 +18,17 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # The tensors are tiny, and spinning threads crawl on a busy machine.
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--default-device", help="where tests that name no device make their tensors")
+
+
+@pytest.fixture(autouse=True)
+def default_device(request):
+    name = request.config.getoption("--default-device")
+    with torch.device(name) if name else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)
