@@ -38,8 +38,7 @@ def test_exact_and_factored(name, rows, float64, device):
     factored = ["dense" not in path and path.startswith("factored") for path in taken]
     by_name = dict(zip(dict(model.named_parameters()), factored, strict=True))
     expected = [key for key in by_name if name in COVERED or key.startswith(("first", "last"))]
-    if device.type == "cpu":  # A GPU has fused operations of its own.
-        assert all(by_name[key] for key in expected), taken
+    assert all(by_name[key] for key in expected), taken
 
 
 @pytest.mark.parametrize("batch", [1, 2, 3, 4])

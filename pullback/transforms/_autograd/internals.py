@@ -64,13 +64,17 @@ def huge_cotangent(node: Node, index: int) -> Tensor:
 def run_backward(
     outputs: tuple[Any, ...], cotangents: tuple[Tensor, ...], inputs: tuple[Any, ...], create: bool
 ) -> tuple[Tensor | None, ...]:
-    """`torch.autograd.grad` with the graph retained, less the checks that the engine repeats."""
+    """`torch.autograd.grad` with the graph retained, less the checks that the engine repeats.
+
+    It stays on this thread on a GPU too, so that a pipeline run inside it knows the outer call.
+    """
     engine = getattr(torch.autograd.graph, "_engine_run_backward", None)
-    if engine is None or torch.overrides.has_torch_function(outputs + inputs):
-        return torch.autograd.grad(outputs, inputs, cotangents, True, create, allow_unused=True)
-    found: tuple[Tensor | None, ...] = engine(
-        outputs, cotangents, True, create, inputs, True, accumulate_grad=False
-    )
+    with torch.autograd.set_multithreading_enabled(False):
+        if engine is None or torch.overrides.has_torch_function(outputs + inputs):
+            return torch.autograd.grad(outputs, inputs, cotangents, True, create, allow_unused=True)
+        found: tuple[Tensor | None, ...] = engine(
+            outputs, cotangents, True, create, inputs, True, accumulate_grad=False
+        )
     return found
 
 

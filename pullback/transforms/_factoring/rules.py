@@ -122,18 +122,22 @@ def _layer_norm_gain(use: Use) -> Rows | None:
     return use.summed(_standardised(use, *map(use.saved, ("input", "result1", "result2"))))
 
 
+def _rms_norm_gain(use: Use) -> Rows | None:
+    return use.summed(use.cotangents * (use.saved("input") * use.saved("result1")))
+
+
 def _group_norm_gain(use: Use) -> Rows | None:
     shape = use.saved("N"), use.saved("group"), -1
     tensors = (use.saved(name).reshape(shape) for name in ("input", "result1", "result2"))
     return use.by_channel(_standardised(use, *tensors))
 
 
-def _batch_norm_gain(use: Use) -> Rows | None:
+def _batch_norm_gain(use: Use, eps: str = "eps") -> Rows | None:
     if use.saved("training"):
         mean, inverse_deviation = use.saved("result1"), use.saved("result2")
     else:
         mean, variance = use.saved("running_mean"), use.saved("running_var")
-        inverse_deviation = (variance.to(working(variance.dtype)) + use.saved("eps")).rsqrt()
+        inverse_deviation = (variance.to(working(variance.dtype)) + use.saved(eps)).rsqrt()
     shape = -1, *[1] * (use.cotangents.ndim - 3)
     statistics = mean.reshape(shape), inverse_deviation.reshape(shape)
     return use.by_channel(_standardised(use, use.saved("input"), *statistics))
@@ -179,6 +183,8 @@ LAYERS: dict[str, dict[int, Rule]] = {
     "NativeLayerNormBackward0": {1: _layer_norm_gain, 2: _shift},
     "NativeGroupNormBackward0": {1: _group_norm_gain, 2: _channel_shift},
     "NativeBatchNormBackward0": {1: _batch_norm_gain, 2: _channel_shift},
+    "CudnnBatchNormBackward0": {1: partial(_batch_norm_gain, eps="epsilon"), 2: _channel_shift},
+    "FusedRmsNormBackward0": {1: _rms_norm_gain},
 }
 """The rules of each kind of node, by the slot of the operand."""
 
