@@ -85,7 +85,7 @@ def test_there_are_no_import_circles(imports):
 
 def test_imports_between_areas_run_one_way(imports):
     pairs = {tuple(name.split(".")[1] for name in edge) for edge in imports.edges if "." in edge[0]}
-    assert {(user, used) for user, used in pairs if user != used} == {
+    assert {(user, used) for user, used in pairs if used not in (user, "_precision")} == {
         ("_recipes", "transforms"),
         ("linalg", "transforms"),
         ("estimators", "transforms"),

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+
+from .._precision import without_autocast, working
 
 Function = Callable[[Tensor], Tensor]
 
@@ -22,8 +23,8 @@ class CountAggregator(ABC):
 
     def __call__(self, matrix: Tensor, /) -> Tensor:
         check_matrix(matrix)
-        dtype = at_least_float32(matrix.dtype)
-        with no_autocast(matrix.device):
+        dtype = working(matrix.dtype)
+        with without_autocast():
             weights = self.weigh(len(matrix), matrix.device)
             return (weights.to(dtype) @ matrix.to(dtype)).to(matrix.dtype)
 
@@ -53,7 +54,7 @@ class GramianAggregator(ABC):
                 f"A Gramian is square, but this has shape {list(gramian.shape)}: pass "
                 "matrix @ matrix.T, or call the aggregator itself on the matrix."
             )
-        dtype = at_least_float32(gramian.dtype)
+        dtype = working(gramian.dtype)
         return self.weights(gramian.double(), dtype).to(dtype)
 
     def __call__(self, matrix: Tensor, /) -> Tensor:
@@ -92,10 +93,10 @@ def _float64_blocks(matrix: Tensor) -> Iterator[Tensor]:
 
 def call_on_gramian(name: str, weighting: Function, gramian: Tensor, dtype: torch.dtype) -> Tensor:
     """Call foreign code on a finite Gramian of at least float32, and check what it returns."""
-    gramian = gramian.to(at_least_float32(dtype), copy=True)
+    gramian = gramian.to(working(dtype), copy=True)
     if not is_finite(gramian):
         return gramian.new_full((len(gramian),), torch.nan)
-    with no_autocast(gramian.device):
+    with without_autocast():
         weights = weighting(gramian)
     return checked(name, weights, gramian, "a Gramian", len(gramian), "one weight per row")
 
@@ -105,8 +106,8 @@ def call_on_matrix(name: str, aggregator: Function, matrix: Tensor) -> Tensor:
     check_matrix(matrix)
     if not is_finite(matrix):
         return matrix.new_full((matrix.shape[1],), torch.nan)
-    with no_autocast(matrix.device):
-        vector = aggregator(matrix.to(at_least_float32(matrix.dtype)))
+    with without_autocast():
+        vector = aggregator(matrix.to(working(matrix.dtype)))
     mend = "one entry per column (for weights from a Gramian, register it with gramian=True)"
     return checked(name, vector, matrix, "a matrix", matrix.shape[1], mend).to(matrix.dtype)
 
@@ -141,14 +142,3 @@ def check_matrix(matrix: object) -> None:
 def is_finite(tensor: Tensor) -> bool:
     # A finite sum settles it in one pass, without a mask as large as the tensor.
     return bool(tensor.detach().sum().isfinite()) or bool(tensor.isfinite().all())
-
-
-def at_least_float32(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
-
-
-def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    kind = device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        return torch.autocast(kind, enabled=False)
-    return nullcontext()

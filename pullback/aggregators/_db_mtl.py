@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._base import Function, at_least_float32, check_matrix, is_finite
+from .._precision import working
+from ._base import Function, check_matrix, is_finite
 from ._options import number
 from ._rows import Array, Rows, Solver
 from ._stateful import Stateful
@@ -35,7 +36,7 @@ class SmoothedDBMTL(Stateful):
         check_matrix(matrix)
         if not is_finite(matrix):
             return matrix.new_full((matrix.shape[1],), torch.nan)
-        rows = matrix.to(at_least_float32(matrix.dtype))
+        rows = matrix.to(working(matrix.dtype))
         average = self.tensors.get("average")
         if average is None or average.shape != rows.shape:
             self.steps, average = 0, torch.zeros_like(rows)

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ._base import Function, GramianAggregator, at_least_float32, call_on_gramian
+from .._precision import working
+from ._base import Function, GramianAggregator, call_on_gramian
 from ._catalogue import BUILT_IN
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
@@ -70,7 +71,7 @@ class UserGramian(nn.Module, GramianAggregator):
         return call_on_gramian(self.name, self.weighting, gramian, dtype)
 
     def _precision(self, dtype: torch.dtype) -> torch.dtype:
-        return at_least_float32(dtype)
+        return working(dtype)
 
 
 _entries = {name.replace("-", ""): Entry(name, build, True) for name, build in BUILT_IN.items()}

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from .._precision import working
 from ._base import (
     CountAggregator,
     Function,
     GramianAggregator,
-    at_least_float32,
     call_on_gramian,
     call_on_matrix,
     checked,
@@ -59,12 +59,12 @@ class Resolved:
     ) -> Tensor:
         target = self._target
         if isinstance(target, GramianAggregator):
-            return target.weights(gramian(), at_least_float32(dtype))
+            return target.weights(gramian(), working(dtype))
         if isinstance(target, CountAggregator):
             return target.weigh(rows, device)
         if self.reads == "gramian":
             return call_on_gramian(self.name, target, gramian(), dtype)
-        empty = torch.empty(rows, 0, dtype=at_least_float32(dtype), device=device)
+        empty = torch.empty(rows, 0, dtype=working(dtype), device=device)
         return checked(self.name, target(empty), empty, "a matrix", rows, "one weight per row")
 
 

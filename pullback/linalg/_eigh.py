@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._precision import widened, without_autocast
 from ..transforms import Pullback, differentiable
-from ..transforms._rows.precision import widened
 from ..transforms._tracing import uncompiled
 from ._eigh_backward import EXACT, EighBackward, require_problem
 from ._gaps import GapRule
-from ._matrices import LinAlgError, from_triangle, largest, name_first, without_autocast
+from ._matrices import LinAlgError, from_triangle, largest, name_first
 from ._solvers.choose import solve
 
 
@@ -77,7 +77,7 @@ def _prepared(
 def _decompose(A: Tensor, B: Tensor | None, uplo: str, vectors: bool) -> tuple[Tensor, ...]:
     if B is None or not A.numel():
         return solve(A, uplo, vectors)
-    with without_autocast(A):
+    with without_autocast():
         factor = _cholesky(from_triangle(B, uplo))
         half = torch.linalg.solve_triangular(factor, from_triangle(A, uplo), upper=False)
         w, *rest = solve(torch.linalg.solve_triangular(factor, half.mH, upper=False), "L", vectors)

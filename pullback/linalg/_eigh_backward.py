@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._precision import widened, without_autocast
 from ..transforms import Pullback
 from ..transforms._errors import warn
-from ..transforms._rows.precision import widened
 from ..transforms._tracing import uncompiled
 from ._gaps import Exact, GapRule
 from ._matrices import (
@@ -22,7 +22,6 @@ from ._matrices import (
     into_triangle,
     largest,
     require_square,
-    without_autocast,
 )
 
 EXACT = Exact()
@@ -104,7 +103,7 @@ class EighBackward(Pullback):
         if not self._V.numel():
             rows = next(len(g) for g in cotangents if g is not None)
             return [key.new_zeros(rows, *key.shape) for key in self._input_keys()]
-        with without_autocast(self._V):
+        with without_autocast():
             found = self._gradients(*(g if g is None else widened(g) for g in cotangents))
         if len(self._input_keys()) < len(found):  # A is B.
             found = [found[0] + found[1]]
@@ -149,7 +148,7 @@ class EighBackward(Pullback):
         w, V = self._w, self._V
         if not V.numel():
             return [torch.zeros_like(w), torch.zeros_like(V)][: 1 + vectors]
-        with without_autocast(V):
+        with without_autocast():
             X = self._in_eigenbasis(tangents[0])
             if generalized := len(tangents) == 2:
                 Y = self._in_eigenbasis(tangents[1])

@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from .._precision import widened, without_autocast
 from ..transforms import Pullback, differentiable
 from ..transforms._bridge import call_behind
 from ..transforms._order import limited
-from ..transforms._rows.precision import widened
 from ..transforms._tracing import uncompiled
-from ._matrices import hermitian_part, without_autocast
+from ._matrices import hermitian_part
 from ._scalars import Scalar
 from ._solvers import products
 from ._solvers.choose import solve_hermitian_part
@@ -74,7 +74,7 @@ def matrix_function(A: Tensor, f: Scalar) -> tuple[Tensor, Tensor, Tensor]:
     w, V = solve_hermitian_part(A)
     if not A.numel() or A.is_meta:
         return torch.empty_like(A), w, V
-    with without_autocast(A):
+    with without_autocast():
         w = f.admit(w, A)
         return products.compose(V, f.values(w)).to(A.dtype), w, V
 
@@ -89,7 +89,7 @@ def _derivative_forward(A: Tensor, G: Tensor, w: Tensor, V: Tensor, f: Scalar) -
     """The derivative at `A = V diag(w) Vᴴ` along G, whose batch shape may be wider."""
     if not G.numel():
         return torch.zeros_like(G)
-    with without_autocast(V):
+    with without_autocast():
         return products.reweigh(V, f.first(w), G).to(A.dtype)
 
 
@@ -120,7 +120,7 @@ class _SecondDerivative(Pullback):
         A, V = self._A, self._V
         if not V.numel():
             return H + self._G
-        with without_autocast(V):
+        with without_autocast():
             G, H = (V.mH @ hermitian_part(widened(x)) @ V for x in (self._G, H))
             weighted = _second_differences(self._w, self._f) * G.unsqueeze(-1)
             M = (weighted * H.unsqueeze(-3)).sum(-2)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -28,13 +27,6 @@ def require_square(matrix: Any, name: str) -> None:
         raise TypeError(f"{name} has dtype {matrix.dtype}: convert it with {name}.float().")
     if matrix.layout != torch.strided:
         raise TypeError(f"{name} must be dense: convert it with {name}.to_dense().")
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    device = x.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return nullcontext()
 
 
 def hermitian_part(x: Tensor) -> Tensor:

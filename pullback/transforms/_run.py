@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .._precision import without_autocast
 from ._autograd.accumulate import accumulate
 from ._autograd.graph import Edge, Graph, kind
 from ._autograd.internals import Node, Unavailable, release, saved
 from ._distributed.wrappers import ddp_expectations
-from ._rows.precision import without_autocast
 
 _current: ContextVar[Run | None] = ContextVar("pullback_run", default=None)
 _TABLES = ("EmbeddingBackward0", "EmbeddingBagBackward0")

@@ -28,13 +28,3 @@ def uncompiled(function: Function) -> Function:
     wrapper: Any = call
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
     return cast(Function, wrapper)
-
-
-def refuse_recording() -> None:
-    """A recorded graph would hold the allocation of a result, but not the kernel that fills it."""
-    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if tracer is not None and tracer.get_proxy_mode() is not None:
-        raise RuntimeError(
-            "pullback.linalg cannot be recorded by make_fx or torch.export: use torch.linalg.eigh "
-            "there. Under torch.compile it works, as a graph break."
-        )

@@ -9,11 +9,12 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from .._precision import without_autocast, working
 from ._errors import RequirementError
 from ._keys import describe
 from ._rows.base import Dense, Rows, joint_gramian
 from ._rows.memory import require_gramian_memory
-from ._rows.precision import narrowed, without_autocast, working
+from ._rows.products import narrowed
 
 Entry = TypeVar("Entry")
 Same = TypeVar("Same", bound="Cotangents[Any]")

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical
 from torch.nn.functional import logsigmoid, one_hot
 
+from ..._precision import widened
 from ._inspect import distribution_parameters
-from ._precision import widened
 
 if TYPE_CHECKING:
     from ._site import Site

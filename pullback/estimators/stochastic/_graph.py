@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent
 
+from ..._precision import widened
 from ...transforms._drawing import Destination, Drawing
 from ._choices import family
 from ._credit import Credit
 from ._estimator import Draw, Estimator, require_count
 from ._guards import Unreached, up_to_order_of
 from ._learning import second_moments, squared_errors
-from ._precision import widened, widened_distribution
+from ._precision import widened_distribution
 from ._recomputing import in_backward
 from ._records import Cost, Drawn
 from ._site import Site, broadcasts

@@ -15,11 +15,6 @@ from ._inspect import distribution_parameters, own_parameters
 _HALF = (torch.float16, torch.bfloat16)
 
 
-def widened(x: Tensor) -> Tensor:
-    """`x` in float32 or better."""
-    return x if x.dtype in (torch.float32, torch.float64) else x.float()
-
-
 def widened_distribution(
     name: str, distribution: Distribution
 ) -> tuple[Distribution, torch.dtype | None]:

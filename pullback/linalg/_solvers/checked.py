@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._matrices import LinAlgError, diagonal, largest, name_first, without_autocast
+from ..._precision import without_autocast
+from .._matrices import LinAlgError, diagonal, largest, name_first
 
 Solver = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -20,7 +21,7 @@ CHUNK = 2**14
 
 def solve(lower: Tensor, solver: Solver, vectors: bool) -> tuple[Tensor, ...]:
     """Solves `[..., n, n]` from its lower triangles. `solver` stands for `torch.linalg.eigh`."""
-    with without_autocast(lower), np.errstate(all="ignore"):
+    with without_autocast(), np.errstate(all="ignore"):
         good, *found = _attempt(lower, solver, vectors)
         if not good.all():
             bad = ~torch.as_tensor(good, device=lower.device)

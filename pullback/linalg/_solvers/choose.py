@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 
 import torch
 from torch import Tensor
 
-from ...transforms._rows.precision import widened
-from ...transforms._tracing import refuse_recording
+from ..._precision import widened
 from .._matrices import largest, name_first
 from . import checked, cpu
 from .options import ASYMMETRY, BOTH, LOWER, UPPER
@@ -20,7 +20,7 @@ MEASURED_FASTER: frozenset[tuple[torch.dtype, int]] = frozenset()
 
 def solve(A: Tensor, uplo: str, vectors: bool) -> tuple[Tensor, ...]:
     """The eigenvalues of the triangle `uplo` of `A`, and if asked the eigenvectors."""
-    refuse_recording()
+    _refuse_recording()
     if not A.numel() or A.is_meta:
         return (A.real.new_empty(A.shape[:-1]), A.new_empty(A.shape))[: 1 + vectors]
     if cpu.suits(A) and (found := cpu.solve(A, LOWER if uplo == "L" else UPPER, vectors)):
@@ -31,7 +31,7 @@ def solve(A: Tensor, uplo: str, vectors: bool) -> tuple[Tensor, ...]:
 
 def solve_hermitian_part(A: Tensor) -> tuple[Tensor, ...]:
     """The same for `(A + Aᴴ)/2`. Raises if `A` is plainly not Hermitian."""
-    refuse_recording()
+    _refuse_recording()
     tolerance = max(ASYMMETRY, 4 * torch.finfo(A.dtype).eps)
     A = widened(A)
     if not A.numel() or A.is_meta:
@@ -46,6 +46,16 @@ def solve_hermitian_part(A: Tensor) -> tuple[Tensor, ...]:
             "is meant, pass (A + A.mH) / 2."
         )
     return solve(A.add(skew, alpha=0.5), "L", vectors=True)
+
+
+def _refuse_recording() -> None:
+    """A recorded graph would hold the allocation of a result, but not the kernel that fills it."""
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if tracer is not None and tracer.get_proxy_mode() is not None:
+        raise RuntimeError(
+            "pullback.linalg cannot be recorded by make_fx or torch.export: use torch.linalg.eigh "
+            "there. Under torch.compile it works, as a graph break."
+        )
 
 
 def _triton_suits(A: Tensor) -> bool:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from ..._precision import working
 from .._base import Transform
 from .._errors import RequirementError
 from .._rows.base import Dense, Rows, times_rows
 from .._rows.memory import require_memory
-from .._rows.precision import working
 from .._values import Gradients, Values
 from .agreement import Weight, as_weights, meet, shares
 from .ranks import Group, Ranks

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._precision import working
 from .._base import Transform
 from .._keys import KeySet
 from .._ordered_set import OrderedSet
 from .._rows.assembled import Assembled, Part, Place, assemble
 from .._rows.base import Dense, Rows, times_rows
-from .._rows.precision import working
 from .._rows.tokens import TokenSum
 from .._values import Jacobians
 from .agreement import meet, shares

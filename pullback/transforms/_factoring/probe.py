@@ -14,10 +14,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..._precision import working
 from .._autograd.graph import Edge
 from .._autograd.internals import output_spec
 from .._autograd.sweep import sweep
-from .._rows.precision import working
 from .layout import Layout, possible_layouts
 from .plan import Plan
 

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from ..._precision import working
 from .._autograd.graph import kind
 from .._autograd.internals import Node, saved
 from .._rows.base import Dense, Rows
 from .._rows.convolution import Convolved, Geometry
 from .._rows.lookup import Lookup
 from .._rows.outer import Outer
-from .._rows.precision import working
 from .layout import Layout
 
 

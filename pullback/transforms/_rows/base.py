@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._precision import widened
 from .._autograd.internals import version
-from .precision import gram, narrowed, widened
+from .products import gram, narrowed
 
 _SMALL = 2**14
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import grad
 
+from ..._precision import working
 from .base import Rows
 from .outer import Outer
-from .precision import CHUNK, working
+from .products import CHUNK
 from .tokens import Factors, Sizes
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..._precision import widened
 from .base import Rows
-from .precision import widened
 from .tokens import Factors, Sizes, TokenSum
 
 _BAND = 256

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..._precision import widened
 from .base import Dense, Rows
-from .precision import CHEAP, gram, in_range, widened
+from .products import CHEAP, gram, in_range
 from .tokens import Factors, Sizes, TokenSum, as_tokens, token_products
 
 CANCELLATION = 16

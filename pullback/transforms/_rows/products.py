@@ -1,9 +1,9 @@
 """Inner products that are as fast as float32 allows, and that neither overflow nor underflow."""
 
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-
 import torch
 from torch import Tensor
+
+from ..._precision import working
 
 CHEAP = 2**21
 """Below this many multiplications, float64 costs nothing that shows."""
@@ -15,18 +15,6 @@ CHUNK = 2**19
 _SERIAL = 2**14
 _SMALLEST_SQUARE, _LARGEST_SQUARE = 1e-20, 1e30
 _LARGEST_WEIGHT = 1e30
-
-
-def working(dtype: torch.dtype) -> torch.dtype:
-    """The dtype to compute in: half precision is widened."""
-    return dtype if dtype is torch.float32 else torch.promote_types(dtype, torch.float32)
-
-
-def widened(tensor: Tensor, at_least: torch.dtype = torch.float32) -> Tensor:
-    """`tensor` in a dtype that also holds `at_least`."""
-    if tensor.dtype is at_least:
-        return tensor
-    return tensor.to(torch.promote_types(tensor.dtype, at_least))
 
 
 def narrowed(weights: Tensor, dtype: torch.dtype) -> Tensor:
@@ -66,13 +54,3 @@ def _gram_in(matrix: Tensor, dtype: torch.dtype) -> Tensor:
         matrix = matrix.to(dtype)
         return (matrix @ matrix.T).double()
     return sum(_gram_in(chunk, dtype) for chunk in matrix.split(width, dim=1))  # type: ignore[return-value]
-
-
-def without_autocast() -> AbstractContextManager[object]:
-    """Keeps an enclosing autocast region from rounding our products to half precision."""
-    if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
-        return nullcontext()
-    stack = ExitStack()
-    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-        stack.enter_context(torch.autocast(device, enabled=False))
-    return stack
