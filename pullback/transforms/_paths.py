@@ -22,7 +22,7 @@ from ._steps import Signature, Step
 if TYPE_CHECKING:
     from ._pullback import Pullback
 
-PathRole: TypeAlias = Literal["passes", "transforms", "joins", "pulls", "accumulates"]
+PathRole: TypeAlias = Literal["passes", "transforms", "pulls", "accumulates"]
 
 _PRIME = 2**61 - 1
 

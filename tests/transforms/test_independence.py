@@ -114,3 +114,15 @@ def test_explain_runs_the_check_before_the_pipeline_has_run():
     assert taken[0] == "dense: samples are coupled or reordered by NativeBatchNorm"
     assert all(p.grad is None for p in params)
     losses.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("batch", [2, 3, 5])
+def test_coupling_below_the_rounding_of_each_entry(batch, dtype, device):
+    """A mean over many positions moves each entry by little, and their sum by all of it."""
+    layer = nn.Conv1d(1, 1, 1, dtype=dtype, device=device)
+    hidden = layer(torch.zeros(batch, 1, 2**11, dtype=dtype, device=device))
+    losses = F.batch_norm(hidden, None, None, training=True, eps=1.0)[:, 0, 0]
+    with pytest.warns(UserWarning, match="coupled"):
+        rows = rows_of(losses, layer.bias, batch_dim=0)({})
+    assert rows[layer.bias].abs().max() < 1e-2

@@ -3,13 +3,18 @@
 One pass sends all the samples' cotangents back together. A second sends sample b's times a code
 `r[b]`. An entry that belongs to sample b alone comes back multiplied by exactly `r[b]`, because
 the codes are signed powers of two. No two samples have the same code in every pass.
+
+One code is 0, which no rounding disturbs. So whatever reaches that sample's entries from the others
+shows, even if it is too little to show in theirs, as with a mean over many positions.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,21 +26,37 @@ from .._autograd.sweep import sweep
 from .layout import Layout, possible_layouts
 from .plan import Plan
 
-# The first two differ in size, or a hook that clips a norm would pass with a batch of two.
-_WIDE_CODES = [1.0, *(sign * 2.0**power for power in range(1, 64) for sign in (-1, 1)), -1.0]
-_NARROW_CODES = [1.0, -1.0, 0.0]  # These cannot overflow, even in float16.
+# The second is not 1, or a hook that clips a norm could pass with a batch of two.
+_WIDE_CODES = [0.0, *(sign * 2.0**power for power in (*range(1, 64), 0) for sign in (-1, 1))]
+_NARROW_CODES = [0.0, -1.0, 1.0]  # These cannot overflow, even in float16.
 _COSTLY = 2**16  # From this many entries, ruling out a layout in full takes long.
+
+
+class Codes:
+    """One pass's code for each sample."""
+
+    def __init__(self, values: list[float]) -> None:
+        self.values = values
+        self._tensors: dict[object, Tensor] = {}
+
+    def spread(self, layout: Layout, like: Tensor) -> Tensor:
+        """The codes, shaped to multiply `like`."""
+        key = layout, like.ndim, like.dtype, like.device
+        if key not in self._tensors:
+            self._tensors[key] = layout.spread(like.new_tensor(self.values), like.ndim)
+        return self._tensors[key]
 
 
 class Observation:
     """The cotangents at one edge, a tensor per sweep, and the layout that all of them fit."""
 
-    def __init__(self, edge: Edge, samples: int) -> None:
+    def __init__(self, edge: Edge, samples: int, noise: float) -> None:
         self.cotangents: list[Tensor | None] = []
         self._layouts = possible_layouts(output_spec(*edge)[0], samples)
         self.layout: Layout | None = next(self._layouts, None)
         self.overflowed = False
-        self._settled: Layout | None = None
+        self._noise = noise
+        self._settled = False
 
     def stacked(self) -> Tensor | None:
         """`[sweeps, *shape]`, or None if no sweep arrived."""
@@ -44,7 +65,7 @@ class Observation:
             return None if some is None else some.unsqueeze(0)
         return torch.stack([torch.zeros_like(some) if g is None else g for g in self.cotangents])
 
-    def compare(self, coded: Tensor | None, codes: Tensor) -> None:
+    def compare(self, coded: Tensor | None, codes: Codes) -> None:
         """Checks the latest sweep against its repetition with `codes`."""
         plain = self.cotangents[-1]
         if (plain is None and coded is None) or self.layout is None:
@@ -52,50 +73,58 @@ class Observation:
         if plain is None or coded is None:
             self.layout = None
             return
-        if self._settled is None and plain.numel() >= _COSTLY:
+        if not self._settled and plain.is_cpu and plain.numel() >= _COSTLY:
             self._try_likeliest_first(plain, coded, codes)
-        while self.layout and not _scaled_by(plain, coded, codes, self.layout):
-            if (plain.isfinite() & ~coded.isfinite()).any():
-                self.overflowed = True
+        while plain.numel() and self.layout and not self._fits(plain, coded, codes, self.layout):
             # Another layout would have to fit the earlier passes too.
             self.layout = None if self._settled else next(self._layouts, None)
-        if self._settled is None and _any_nonzero(plain):
-            self._settled = self.layout
 
-    def _try_likeliest_first(self, plain: Tensor, coded: Tensor, codes: Tensor) -> None:
+    def _fits(self, plain: Tensor, coded: Tensor, codes: Codes, layout: Layout) -> bool:
+        """Whether each sample's entries are multiplied by its code, up to rounding."""
+        error = torch.addcmul(coded, plain, codes.spread(layout, plain), value=-1)
+        if error.is_cpu and not error.is_complex() and error.amax() == 0 == error.amin():
+            self._settled = self._settled or _any_nonzero(plain)
+            return True
+        worst, largest = _largest_by_sample(layout, error, plain)
+        overflow = False
+        if not math.isfinite(sum(worst)):  # Only the entries that are finite to begin with count.
+            lost = ~plain.isfinite()
+            worst, largest = _largest_by_sample(
+                layout, *(x.where(~lost, 0) for x in (error, plain))
+            )
+            overflow = not (lost | coded.isfinite()).all()
+        self.overflowed |= overflow
+        # Kernels that add in no fixed order, and values that underflow, are not exact.
+        single = torch.finfo(working(plain.dtype))
+        tolerance = max(32 * single.eps, 2 * torch.finfo(plain.dtype).eps, self._noise)
+        fits = all(
+            found <= (tolerance * size + 128 * single.tiny) * abs(code)
+            for found, size, code in zip(worst, largest, codes.values, strict=True)
+        )
+        self._settled |= fits and any(largest)
+        return fits
+
+    def _try_likeliest_first(self, plain: Tensor, coded: Tensor, codes: Codes) -> None:
         """Moves a layout that fits one line of entries to the front."""
         assert self.layout
         layouts = [self.layout, *self._layouts]
         for layout in layouts:
             line = tuple(slice(None) if i == layout.axis else 0 for i in range(plain.ndim))
-            factors = layout.spread(codes.to(plain.device, plain.dtype), plain.ndim).flatten()
-            if torch.equal(plain[line] * factors, coded[line]):
+            if torch.equal(plain[line] * codes.spread(layout, plain).flatten(), coded[line]):
                 self.layout = layout
                 break
         self._layouts = iter([layout for layout in layouts if layout is not self.layout])
 
 
 def _any_nonzero(tensor: Tensor) -> bool:
-    return bool(tensor.numel() and (tensor[(0,) * (tensor.ndim - 1)].any() or tensor.any()))
+    return bool(tensor[(0,) * (tensor.ndim - 1)].any() or tensor.any())
 
 
-def _scaled_by(plain: Tensor, coded: Tensor, codes: Tensor, layout: Layout) -> bool:
-    if not plain.numel():
-        return True
-    factors = layout.spread(codes.to(plain.device, plain.dtype), plain.ndim)
-    error = torch.addcmul(coded, plain, factors, value=-1)
-    if not error.is_complex() and error.amax() == 0 == error.amin():
-        return True
-    # Kernels that add in no fixed order, and values that underflow, are not exact.
-    error = error.abs().nan_to_num(torch.inf, torch.inf).masked_fill(~plain.isfinite(), 0)
-    worst, largest = (
-        layout.split(x.unsqueeze(0)).reshape(layout.samples, -1).amax(1).double()
-        for x in (error, plain.abs().nan_to_num(0, 0))
-    )
-    single = torch.finfo(working(plain.dtype))
-    tolerance = max(32 * single.eps, 2 * torch.finfo(plain.dtype).eps)
-    allowed = (tolerance * largest + 128 * single.tiny) * codes.to(plain.device).abs().clamp(min=1)
-    return bool((worst <= allowed).all())
+def _largest_by_sample(layout: Layout, *tensors: Tensor) -> list[list[float]]:
+    """For each tensor, the largest absolute entry of each sample."""
+    axes = [axis for axis in range(tensors[0].ndim + 2) if axis != layout.axis + 1]
+    apart = (x.unflatten(layout.axis, layout[1:]) for x in tensors)
+    return torch.stack([torch.linalg.vector_norm(x, math.inf, axes) for x in apart]).tolist()
 
 
 def observe(
@@ -108,27 +137,43 @@ def observe(
 ) -> dict[Edge, Observation]:
     """Sweeps each of the root's `cotangents` back to `edges`. A layout of None marks a failure."""
     half = any(output_spec(*edge)[1] == torch.float16 for edge in (*plan.roots, *edges))
+    noise = _noise(plan) if check and not root.is_cpu else 0.0
     at_root = Layout(batch_dim, 1, plan.samples, 1)
     last = _last_edges(plan, edges) if check else []
     for alphabet in [_NARROW_CODES] if half else [_WIDE_CODES, _NARROW_CODES]:
-        seen = {edge: Observation(edge, plan.samples) for edge in edges}
+        seen = {edge: Observation(edge, plan.samples, noise) for edge in edges}
         for cotangent in cotangents:
             for edge, found in zip(edges, sweep({root: cotangent}, edges), strict=True):
                 seen[edge].cotangents.append(found)
             for codes in _codes(plan.samples, alphabet) if check else ():
-                factors = at_root.spread(codes.to(root.device, cotangent.dtype), root.ndim)
-                _repeat(root, cotangent * factors, codes, seen, last)
+                _repeat(root, cotangent * codes.spread(at_root, cotangent), codes, seen, last)
         if not any(found.overflowed for found in seen.values()):
             break
     return seen
 
 
-def _codes(samples: int, alphabet: list[float]) -> Iterator[Tensor]:
+def _noise(plan: Plan) -> float:
+    """How far two passes on a GPU may differ, relative to the largest entry.
+
+    A sum in another order changes a last bit. The coarsest format further on, be it half precision
+    or the TF32 inside a product, may then round the other way, and every later layer inherits that.
+    """
+    dtypes = {output_spec(*edges[0])[1] for edges in plan.outputs.values()}
+    cudnn: Any = torch.backends.cudnn
+    backends = {"Convolution": cudnn.conv, "CudnnRnn": cudnn.rnn}
+    used = [backend for name, backend in backends.items() if f"{name}Backward0" in plan.graph.kinds]
+    if torch.float32 in dtypes and any(
+        backend.fp32_precision == "tf32" for backend in (torch.backends.cuda.matmul, *used)
+    ):
+        dtypes.add(torch.float16)  # It has as many digits as TF32.
+    return 2 * max(torch.finfo(dtype).eps for dtype in dtypes)
+
+
+def _codes(samples: int, alphabet: list[float]) -> Iterator[Codes]:
     """One pass for each digit of a sample's number."""
     base, place = len(alphabet), 1
     while place < samples:
-        digits = [alphabet[sample // place % base] for sample in range(samples)]
-        yield torch.tensor(digits, dtype=torch.float64)
+        yield Codes([alphabet[sample // place % base] for sample in range(samples)])
         place *= base
 
 
@@ -141,7 +186,7 @@ def _last_edges(plan: Plan, edges: Sequence[Edge]) -> list[Edge]:
 def _repeat(
     root: Tensor,
     coded: Tensor,
-    codes: Tensor,
+    codes: Codes,
     seen: dict[Edge, Observation],
     last: Collection[Edge],
 ) -> None:

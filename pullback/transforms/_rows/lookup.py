@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._precision import widened
 from .base import Rows
+from .products import at_once
 from .tokens import Factors, Sizes, TokenSum
 
 _BAND = 256
@@ -58,12 +59,13 @@ class Lookup(TokenSum):
         line, row = pairs // count, pairs % count
 
         result = torch.zeros(count * count, dtype=torch.float64, device=self.device)
-        for start in range(0, len(pairs), _BAND):
-            here = slice(start, start + _BAND)
-            near = slice(max(0, start - count), start + _BAND + count)
+        band = at_once(_BAND, self.device)
+        for start in range(0, len(pairs), band):
+            here = slice(start, start + band)
+            near = slice(max(0, start - count), start + band + count)
             products = sums[here].double() @ sums[near].double().T
-            same = line[here].unsqueeze(1) == line[near]
-            result.index_add_(0, (row[here].unsqueeze(1) * count + row[near])[same], products[same])
+            i, j = (line[here].unsqueeze(1) == line[near]).nonzero(as_tuple=True)
+            result.index_add_(0, row[here][i] * count + row[near][j], products[i, j])
         return result.view(count, count)
 
     def _by_row(self) -> tuple[Tensor, Tensor]:

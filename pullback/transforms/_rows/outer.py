@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._precision import widened
 from .base import Dense, Rows
-from .products import CHEAP, gram, in_range
+from .products import CHEAP, at_once, gram, in_range
 from .tokens import Factors, Sizes, TokenSum, as_tokens, token_products
 
 CANCELLATION = 16
@@ -93,7 +93,7 @@ class Outer(TokenSum):
             self._kept = Dense(self.dense())
             return self._kept.gramian()
         left, right = self.factors()
-        width = max(16, p * _STREAMED_ELEMENTS // size)
+        width = max(16, p * at_once(_STREAMED_ELEMENTS, self.device) // size)
         slices = (_expand(part, right).flatten(1) for part in left.split(width, dim=-1))
         return sum(map(gram, slices))  # type: ignore[return-value]
 

@@ -17,6 +17,11 @@ _SMALLEST_SQUARE, _LARGEST_SQUARE = 1e-20, 1e30
 _LARGEST_WEIGHT = 1e30
 
 
+def at_once(entries: int, device: torch.device) -> int:
+    """How much to work on at a time, given what suits a CPU's cache. A GPU pays by the call."""
+    return entries if device.type == "cpu" else 16 * entries
+
+
 def narrowed(weights: Tensor, dtype: torch.dtype) -> Tensor:
     """Row weights in the precision for rows of `dtype`, unless they are too large for it."""
     target = working(dtype).to_real()

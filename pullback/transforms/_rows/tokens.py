@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._autograd.internals import version
 from .base import Rows
+from .products import at_once
 
 Factors: TypeAlias = tuple[Tensor, Tensor]
 
@@ -65,7 +66,7 @@ def token_products(first: Factors, second: Factors | None = None) -> Tensor:
     other = second or first
     samples, tokens = first[0].shape[1], first[0].shape[3]
     sweeps, other_sweeps = (max(left.shape[0], right.shape[0]) for left, right in (first, other))
-    step = max(1, _TOKENS_PER_BLOCK // (sweeps * tokens))
+    step = max(1, at_once(_TOKENS_PER_BLOCK, first[0].device) // (sweeps * tokens))
     if step >= samples:
         return _block(first, other).reshape(sweeps * samples, -1)
 
