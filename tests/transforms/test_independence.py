@@ -117,7 +117,7 @@ def test_explain_runs_the_check_before_the_pipeline_has_run():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("batch", [2, 3, 5])
+@pytest.mark.parametrize("batch", [2, 3, 5, 9])
 def test_coupling_below_the_rounding_of_each_entry(batch, dtype, device):
     """A mean over many positions moves each entry by little, and their sum by all of it."""
     layer = nn.Conv1d(1, 1, 1, dtype=dtype, device=device)

@@ -26,8 +26,9 @@ from .._autograd.sweep import sweep
 from .layout import Layout, possible_layouts
 from .plan import Plan
 
-# The second is not 1, or a hook that clips a norm could pass with a batch of two.
-_WIDE_CODES = [0.0, *(sign * 2.0**power for power in (*range(1, 64), 0) for sign in (-1, 1))]
+# No first few of them add up to 0, or equal cotangents would cancel on their way to that sample.
+# And the second is not 1, or a hook that clips a norm could pass with a batch of two.
+_WIDE_CODES = [0.0, *(factor * 2.0**power for power in range(63) for factor in (-2, 1)), -1.0]
 _NARROW_CODES = [0.0, -1.0, 1.0]  # These cannot overflow, even in float16.
 _COSTLY = 2**16  # From this many entries, ruling out a layout in full takes long.
 
@@ -175,6 +176,8 @@ def _codes(samples: int, alphabet: list[float]) -> Iterator[Codes]:
     while place < samples:
         yield Codes([alphabet[sample // place % base] for sample in range(samples)])
         place *= base
+    if place == samples and not sum(alphabet):  # The codes of every pass so far add up to 0.
+        yield Codes([0.0] * (samples - 1) + [-1.0])
 
 
 def _last_edges(plan: Plan, edges: Sequence[Edge]) -> list[Edge]:
