@@ -53,10 +53,12 @@ def test_importing_loads_nothing_heavy():
     heavy = {"matplotlib", "networkx", "numba", "scipy", "sympy", "torchjd", "triton"}
     program = (
         "import sys, torch; before = set(sys.modules); import pullback; "
+        "assert 'pullback.estimators' not in sys.modules and 'estimators' in dir(pullback); "
+        "assert pullback.estimators.ARM and not hasattr(pullback, 'estimator'); "
         "print(*set(sys.modules) - before)"
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
-    assert "pullback" in done.stdout.split()
+    assert "pullback" in done.stdout.split(), done.stderr
     assert heavy.isdisjoint(done.stdout.split())
 
 

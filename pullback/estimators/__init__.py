@@ -1,7 +1,60 @@
 """Gradients through randomness: stochastic differential equations and sampled costs."""
 
-from . import sde, stochastic
-from .sde import *  # noqa: F403
-from .stochastic import *  # noqa: F403
+from .sde import BrownianMotion, SdeAdjoint, sdeint, sdeint_adjoint
+from .stochastic import (
+    ARM,
+    REBAR,
+    RELAX,
+    DisARM,
+    Draw,
+    Enumerate,
+    Estimate,
+    Estimator,
+    GumbelRao,
+    GumbelSoftmax,
+    MeasureValued,
+    MovingAverage,
+    Pathwise,
+    ReinMax,
+    ScoreFunction,
+    Site,
+    StochasticGraph,
+    StraightThrough,
+    UnorderedSet,
+    audit,
+    check_estimator,
+    distribution_parameters,
+    has_path,
+    magic_box,
+)
 
-__all__ = [*sde.__all__, *stochastic.__all__]
+__all__ = [
+    "ARM",
+    "REBAR",
+    "RELAX",
+    "BrownianMotion",
+    "DisARM",
+    "Draw",
+    "Enumerate",
+    "Estimate",
+    "Estimator",
+    "GumbelRao",
+    "GumbelSoftmax",
+    "MeasureValued",
+    "MovingAverage",
+    "Pathwise",
+    "ReinMax",
+    "ScoreFunction",
+    "SdeAdjoint",
+    "Site",
+    "StochasticGraph",
+    "StraightThrough",
+    "UnorderedSet",
+    "audit",
+    "check_estimator",
+    "distribution_parameters",
+    "has_path",
+    "magic_box",
+    "sdeint",
+    "sdeint_adjoint",
+]
