@@ -4,12 +4,13 @@ from ._antithetic import ARM, DisARM
 from ._audit import audit
 from ._baselines import MovingAverage
 from ._check import check_estimator
+from ._distributions import distribution_parameters
 from ._enumerate import Enumerate
 from ._estimate import Estimate
 from ._estimator import Draw, Estimator
 from ._graph import StochasticGraph
 from ._gumbel import GumbelRao, GumbelSoftmax, ReinMax, StraightThrough
-from ._inspect import distribution_parameters, has_path
+from ._has_path import has_path
 from ._magic_box import magic_box
 from ._measure_valued import MeasureValued
 from ._pathwise import Pathwise

@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 
 import torch
 from torch import Tensor
 
-from ._estimator import Draw, Estimator, require_count
+from ._estimator import Draw, Estimator
+from ._generators import seeded
 from ._graph import StochasticGraph
+from ._halves import halves
+from ._options import require_count
 from ._site import Site
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seeds torch's generators, and puts them back afterwards."""
-    in_use = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(list(in_use)):
-        torch.default_generator.manual_seed(seed)
-        if in_use:
-            torch.cuda.manual_seed_all(seed)
-        yield
 
 
 def audit(
@@ -164,7 +155,7 @@ def findings_of(
             branches = torch.arange(drawn.shape[0]).view(-1, *[1] * len(drawn.site.shape))
             axes.append((branches, name, _BRANCHES.format(name)))
     for numbers, site, fault in axes:
-        for entries in islice(_halves(numbers), most_halves):
+        for entries in islice(halves(numbers), most_halves):
             for what, moved in moves(entries, site).items():
                 if (moved & ~entries.to(moved.device)).any():
                     yield f"{what} {fault}"
@@ -190,12 +181,5 @@ _BRANCHES = (
 )
 
 
-def _halves(numbers: Tensor) -> Iterator[Tensor]:
-    """Masks such that, for any two numbers, one mask holds the first and not the second."""
-    for bit in range((numbers.numel() - 1).bit_length()):
-        half = (numbers >> bit) % 2 == 1
-        yield from (half, ~half)
-
-
 def _new_seed() -> int:
-    return int(torch.randint(2**31, ()))
+    return int(torch.randint(2**31, (), device="cpu"))

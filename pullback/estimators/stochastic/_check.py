@@ -16,10 +16,12 @@ from torch.distributions import Categorical
 from ...transforms._autograd.internals import hooks_suspended
 from ...transforms._keys import Keys, as_keys, describe
 from ...transforms._views import _table
-from ._audit import findings_of, seeded
+from ._audit import findings_of
 from ._choices import Choices, pick
-from ._estimator import Draw, Estimator, require_count
+from ._estimator import Draw, Estimator
+from ._generators import generator_states, seeded
 from ._graph import StochasticGraph
+from ._options import require_count
 from ._site import Site
 
 _MOST_RUNS = 4096
@@ -176,7 +178,8 @@ class _Forced(StochasticGraph):
             )
         if len(self.path) < len(self.sizes):
             self.path.append(0)
-        index = choices.outcomes(torch.tensor([self.path[len(self.sizes) - 1]]))[0]
+        number = self.path[len(self.sizes) - 1]
+        index = choices.outcomes(range(number, number + 1))[0]
         factors = [*self.probabilities[-1:], *pick(choices.probs, index).unbind(-1)]
         self.probabilities.append(math.prod(factors[1:], start=factors[0]))
         value = choices.values(index := choices.possible(index))
@@ -203,9 +206,9 @@ def _enumerated(
     parts, path = list[Tensor](), list[int]()
     while True:
         graph = _Forced(samples, batch_shape, path)
-        untouched = torch.get_rng_state()
+        untouched = generator_states()
         run(graph)
-        if parts and not torch.equal(untouched, torch.get_rng_state()):  # Lazy modules draw once.
+        if parts and untouched != generator_states():  # Lazy modules draw once.
             raise ValueError(
                 "The model draws noise of its own, which cannot be enumerated. Fix that noise, or "
                 "pass check_estimator the expected cost as exact=."

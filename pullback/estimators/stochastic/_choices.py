@@ -8,53 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical
+from torch.distributions import Bernoulli, OneHotCategorical
 from torch.nn.functional import logsigmoid, one_hot
 
 from ..._precision import widened
-from ._inspect import distribution_parameters
+from ._distributions import bernoulli_parameter, distribution_parameters
+from ._noise import log_exponential
 
 if TYPE_CHECKING:
     from ._site import Site
 
 # The probability is still exactly zero here, and arithmetic on it cannot give NaN.
 _LOWEST_LOGIT = -1e4
-
-
-def family(distribution: Distribution) -> type[Distribution] | None:
-    """Which of the three common discrete distributions this is, if any."""
-    for kind in (Bernoulli, Categorical, OneHotCategorical):
-        if isinstance(distribution, kind) and type(distribution).sample is kind.sample:
-            return kind
-    return None
-
-
-def bernoulli_parameter(distribution: Distribution) -> tuple[str, Tensor, torch.dtype]:
-    """Whether `logits` or `probs` was given, that tensor in float32 or better, and its dtype."""
-    attributes = vars(distribution)
-    given = next(filter(("logits", "probs").__contains__, attributes))
-    return given, widened(x := attributes[given]), x.dtype
-
-
-def softmax(x: Tensor) -> Tensor:
-    """Along the last axis. torch is several times slower if that is short, unless it goes first."""
-    return x.movedim(-1, 0).softmax(0).movedim(0, -1) if x.shape[-1] < 8 else x.softmax(-1)
-
-
-def log_exponential(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """The logarithm of Exp(1) noise, which is minus Gumbel noise. It is always finite."""
-    uniform = torch.rand(shape, dtype=like.dtype, device=like.device)
-    return uniform.clamp_(min=torch.finfo(like.dtype).tiny).log_().neg_().log_()
-
-
-def conditional_gumbel(logits: Tensor, chosen: Tensor, *draws: int) -> Tensor:
-    """`logits` plus Gumbel noise, given that the one-hot `chosen` marks the largest sum.
-
-    The logits are normalised, and the result is differentiable in them.
-    """
-    noise = log_exponential((*draws, *logits.shape), logits)
-    first = (noise * chosen).sum(-1, keepdim=True)
-    return -torch.where(chosen > 0, first, torch.logaddexp(noise - logits, first))
 
 
 class Choices:
@@ -122,11 +87,12 @@ class Choices:
     def sample(self) -> Tensor:
         return self.perturbed(self.logits.detach()).argmax(-1)
 
-    def outcomes(self, numbers: Tensor) -> Tensor:
+    def outcomes(self, numbers: range) -> Tensor:
         """The joint outcomes with these numbers: indices of shape `[n, *site.shape, count]`."""
         device = self._table.device
         places = self.size ** torch.arange(self.count - 1, -1, -1, device=device)
-        digits = numbers.to(device)[:, None] // places % self.size
+        joint = torch.arange(numbers.start, numbers.stop, device=device)
+        digits = joint[:, None] // places % self.size
         shape = self._site.shape
         return digits.view(len(numbers), *[1] * len(shape), self.count).expand(-1, *shape, -1)
 

@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 from ._choices import Choices, pick
 from ._estimator import Draw, Estimator
 from ._site import Site
@@ -23,7 +21,7 @@ class Enumerate(Estimator):
         choices = Choices.finite(site, self)
         total = choices.size**choices.count
         site._require_branches(total, self)
-        index = choices.outcomes(torch.arange(total))
+        index = choices.outcomes(range(total))
         # Tensor.prod divides by its factors in the backward pass, and they may underflow.
         factors = pick(choices.probs, index)
         weight = math.prod(factors.unbind(-1), start=factors.new_ones(factors.shape[:-1]))

@@ -7,19 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Independent
+from torch.distributions import Distribution
 
 from ..._precision import widened
 from ...transforms._drawing import Destination, Drawing
-from ._choices import family
 from ._credit import Credit
-from ._estimator import Draw, Estimator, require_count
+from ._distributions import family, without_independent
+from ._estimator import Draw, Estimator
 from ._guards import Unreached, up_to_order_of
+from ._half_precision import widened_distribution
 from ._learning import second_moments, squared_errors
-from ._precision import widened_distribution
+from ._options import require_count
 from ._recomputing import in_backward
 from ._records import Cost, Drawn
-from ._site import Site, broadcasts
+from ._shapes import event_shape
+from ._site import Site
 from ._views import dependency_graph, drawing, table
 
 if TYPE_CHECKING:
@@ -237,18 +239,9 @@ class StochasticGraph:
             )
         if context is not None and not isinstance(context, Tensor):
             raise TypeError(f"Site {name!r}: context must be a tensor.")
-        batch, shape = distribution.batch_shape, self.shape
-        cut = len(batch) - require_count(event_dims, f"Site {name!r}: event_dims", 0)
-        if cut < 0 or not broadcasts(batch[:cut], shape):
-            raise ValueError(
-                f"Site {name!r}: the distribution has batch shape {list(batch)}, and without its "
-                f"last event_dims={event_dims} axes that must broadcast to {list(shape)}. Set "
-                "event_dims to the number of axes of one draw, or mend the graph's batch_shape."
-            )
-        event = batch[cut:] + distribution.event_shape
-        while isinstance(distribution, Independent):
-            distribution = distribution.base_dist
-        dtype = None
+        shape = self.shape
+        event = event_shape(name, distribution, event_dims, shape, len(self._rows) - 1)
+        distribution, dtype = without_independent(distribution), None
         if family(distribution) is None:  # The estimators widen the others as they go.
             distribution, dtype = widened_distribution(name, distribution)
         context = None if context is None else context.detach()

@@ -10,9 +10,11 @@ from abc import abstractmethod
 
 from torch import Tensor
 
-from ._choices import Choices, conditional_gumbel, softmax
-from ._estimator import Draw, Estimator, require_count, require_temperature
+from ._choices import Choices
+from ._estimator import Draw, Estimator
 from ._magic_box import tangent
+from ._noise import conditional_gumbel, softmax
+from ._options import require_count, require_temperature
 from ._site import Site
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Normal, Poisson
 
-from ._choices import Choices, log_exponential, pick
+from ._choices import Choices, pick
+from ._distributions import draws_as
 from ._estimator import Draw, Estimator
 from ._magic_box import tangent
+from ._noise import log_exponential
 from ._site import Site
 
 
@@ -26,12 +29,13 @@ class MeasureValued(Estimator):
     unbiased = True
 
     def draw(self, site: Site) -> Draw:
-        distribution, count = site.distribution, math.prod(site._coordinates)
-        if isinstance(distribution, Normal | Poisson):
-            site._require_branches(1 + count * (3 if isinstance(distribution, Normal) else 1), self)
+        distribution: Any = site.distribution
+        count, normal = math.prod(site._coordinates), draws_as(distribution, Normal)
+        if normal or draws_as(distribution, Poisson):
+            site._require_branches(1 + count * (3 if normal else 1), self)
             value = site.sample()
             base = value.reshape(*site.shape, count)
-            if isinstance(distribution, Normal):
+            if normal:
                 others, slopes = _normal(site, distribution, base)
             else:
                 others, slopes = base[None] + 1, tangent(site._flat(distribution.rate))[None]

@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli
 from torch.nn.parameter import is_lazy
 
-from ._choices import Choices, conditional_gumbel, pick, softmax
-from ._estimator import Draw, Estimator, require_temperature
+from ._choices import Choices, pick
+from ._estimator import Draw, Estimator
 from ._magic_box import magic_box
-from ._site import Site, broadcasts
+from ._noise import conditional_gumbel, softmax
+from ._options import require_temperature
+from ._shapes import broadcasts
+from ._site import Site
 
 
 @dataclass(eq=False, kw_only=True)

@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
-import torch
 from torch import Tensor, nn
 
 from ._baselines import CostBaseline, MovingAverage
 from ._estimator import Draw, Estimator
 from ._magic_box import magic_box
-from ._site import Site, broadcasts
+from ._shapes import broadcasts
+from ._site import Site
 from ._support import support_moves
 
 
@@ -73,7 +73,10 @@ class ScoreFunction(Estimator):
             return ScoredDraw(value, log_prob=log_prob, baseline=baseline)
         learned = isinstance(baseline, nn.Module)
         guess = _predict(baseline, site) if isinstance(baseline, nn.Module) else baseline
-        guess = torch.as_tensor(guess).to(log_prob, copy=True)
+        if isinstance(guess, Tensor):
+            guess = guess.to(log_prob, copy=True)
+        else:
+            guess = log_prob.new_full((), float(guess))
         if not broadcasts(guess.shape, site.shape):
             site.refuse(
                 f"the baseline has shape {list(guess.shape)}, which does not broadcast to "

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical
 from torch.nn.functional import logsigmoid
 
-from ._choices import Choices, bernoulli_parameter, family
+from ._choices import Choices
+from ._distributions import bernoulli_parameter, family
 
 
 @dataclass(eq=False)
@@ -52,9 +53,10 @@ class Site:
             choices = Choices(self)
             return choices.values(choices.sample())
         distribution, shape = self._expanded()
-        # A transform that caches its last result would give log_prob a stale, constant inverse.
         value: Tensor = distribution.sample(shape)
-        return value.clone()
+        # torch samples under no_grad, which lets forward mode through. And a transform that caches
+        # its last result would give log_prob a stale, constant inverse, but for the copy.
+        return value.detach().clone()
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-probability of each draw in `value`, summed over the event."""
@@ -111,9 +113,3 @@ class Site:
             f"{type(estimator).__name__} needs {fits}, not {type(self.distribution).__name__}. "
             f"Use {other}ScoreFunction."
         )
-
-
-def broadcasts(shape: torch.Size, target: torch.Size) -> bool:
-    """Whether `shape` can be expanded to `target`."""
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)

@@ -1,91 +1,145 @@
-"""Whether a distribution's support moves with its parameters, which biases a score function."""
+"""Whether a distribution's support moves with its parameters, which biases a score function.
+
+The bias is the probability that crosses the edge of the support. For `y = T(x)` with x from a fixed
+support, that is proportional to the derivative of `T⁻¹(y)` in the parameters, with x at the edge.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.autograd.graph import GradientEdge
 from torch.distributions import (
-    AffineTransform,
     ComposeTransform,
     Distribution,
     Independent,
-    IndependentTransform,
     MixtureSameFamily,
     Transform,
     TransformedDistribution,
 )
 
-from ._inspect import transform_parameters
+from ...transforms._autograd.graph import Graph
+from ...transforms._autograd.internals import age, age_now, hooks_suspended
+from ._distributions import distribution_parameters
+from ._halves import halves
+from ._shapes import broadcasts
+
+_POINTS_INSIDE = 3
+_INSET = 1e-6  # The edge itself is often singular.
+_ROUND_TRIP = 1e-4
+_SHARE_OF_INSIDE = 1e-2
 
 
 def support_moves(distribution: Distribution) -> bool:
-    return any(map(_learns, _landmarks(distribution)))
+    base, transforms = _unwrapped(distribution)
+    if isinstance(base, MixtureSameFamily) and support_moves(base.component_distribution):
+        return True
+    support = _declared(base)
+    bounds = [getattr(support, name, None) for name in ("lower_bound", "upper_bound")]
+    if any(map(_learns, bounds)):
+        return True
+    discrete = getattr(support, "is_discrete", False)
+    # A density that comes from the whole line vanishes at its new bounds.
+    if not transforms or not (discrete or any(bound is not None for bound in bounds)):
+        return False
+    parameters = list(distribution_parameters(distribution).values())
+    own = [*distribution_parameters(base).values(), *parameters]
+    like = next((x for x in own if x.is_floating_point()), torch.zeros(()))
+    shape, flow = base.batch_shape + base.event_shape, ComposeTransform(transforms)
+    if discrete:
+        return _learns(flow(like.new_ones(shape)))
+    with hooks_suspended(parameters):
+        return _edge_moves(flow, *_probes(bounds, shape, flow.domain.event_dim, like))
 
 
-def _landmarks(distribution: Any) -> list[Any]:
-    """The finite bounds of the support. For a discrete one, also whatever shifts its points."""
+def _unwrapped(distribution: Any) -> tuple[Distribution, list[Transform]]:
+    """The outermost distribution that declares its support, and the transforms that follow it."""
     if isinstance(distribution, Independent):
-        return _landmarks(distribution.base_dist)
-    if isinstance(distribution, MixtureSameFamily):
-        return _landmarks(distribution.component_distribution)
-    # Unless its class declares a support, that is only the codomain of the last transform.
-    if type(distribution).support is not TransformedDistribution.support:
-        return _ends(_declared(distribution))
-    bounds = _landmarks(distribution.base_dist)
-    discrete = getattr(_declared(distribution.base_dist), "is_discrete", False)
-    for transform in _parts(distribution.transforms):
-        learned = [x for _, x in transform_parameters(transform) if _learns(x)]
-        if discrete and learned:
-            return learned
-        # A density that comes from the whole line vanishes at its new bounds.
-        if bounds and not any(map(_learns, bounds)):
-            bounds = _mapped(bounds, transform, bool(learned))
-    return bounds
+        return _unwrapped(distribution.base_dist)
+    # This class's own support is only the codomain of the last transform.
+    if type(distribution).support is TransformedDistribution.support:
+        base, transforms = _unwrapped(distribution.base_dist)
+        return base, [*transforms, *distribution.transforms]
+    return distribution, []
 
 
-def _mapped(bounds: list[Any], transform: Any, learns: bool) -> list[Any]:
-    """A bound at zero stays there under any scale."""
-    if isinstance(transform, AffineTransform):
-        return [transform(x) if _nonzero(x) else transform.loc for x in bounds]
-    if isinstance(inverse := transform.inv, AffineTransform):
-        return [transform(x) if _nonzero(x - inverse.loc) else x - inverse.loc for x in bounds]
-    if learns or transform.domain.event_dim:
-        return _ends(transform.codomain)
-    mapped = (transform(torch.as_tensor(x) * 1.0) for x in bounds)
-    return [x for x in mapped if x.isfinite().any()]
-
-
-def _parts(transforms: Iterable[Transform]) -> Iterator[Transform]:
-    for transform in transforms:
-        if isinstance(transform, ComposeTransform):
-            yield from _parts(transform.parts)
-        elif isinstance(transform, IndependentTransform):
-            yield from _parts([transform.base_transform])
-        else:
-            yield transform
+def _declared(distribution: Distribution) -> object:
+    """The constraint on one coordinate, or None."""
+    try:
+        support: Any = distribution.support
+    except NotImplementedError:
+        return None
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support
 
 
 def _learns(x: object) -> bool:
     return isinstance(x, Tensor) and (x.requires_grad or unpack_dual(x).tangent is not None)
 
 
-def _nonzero(x: Any) -> bool:
-    return bool(torch.as_tensor(x).any())
+def _probes(
+    bounds: list[Any], shape: torch.Size, coupled: int, like: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Points of the support, which of their coordinates lie at its edge, and its width.
+
+    Over the last `coupled` axes, each coordinate is at each bound while any other one is inside.
+    """
+    ends = [x if isinstance(x, Tensor) else like.new_full((), x) for x in bounds if x is not None]
+    # Of a mixture's components, the first stands for all.
+    start, *others = (x if broadcasts(x.shape, shape) else x.flatten()[0] for x in ends)
+    width = others[0] - start if others else like.new_full((), -1 if bounds[0] is None else 1)
+    event = shape[len(shape) - coupled :]
+    numbers = torch.arange(event.numel(), device=like.device).view(event)
+    faces = [numbers >= 0, *halves(numbers)]
+    masks = [*faces * len(ends), *[numbers < 0] * _POINTS_INSIDE]
+    at_edge = torch.stack([mask.expand(shape) for mask in masks])
+    edge = like.new_full(at_edge.shape, _INSET)
+    edge[len(faces) :] = 1 - _INSET
+    place = torch.where(at_edge, edge, 0.05 + 0.9 * _scattered(edge))
+    return (start + place * width).to(like), at_edge, width.abs()
 
 
-def _declared(distribution: Distribution) -> object:
-    try:
-        return distribution.support
-    except NotImplementedError:
-        return None
+def _scattered(like: Tensor) -> Tensor:
+    """Numbers in [0, 1) without a pattern that could cancel, and the same at every call."""
+    generator = torch.Generator(like.device).manual_seed(0)
+    return torch.rand(like.shape, generator=generator, dtype=like.dtype, device=like.device)
 
 
-def _ends(constraint: object) -> list[Any]:
-    while hasattr(constraint, "base_constraint"):
-        constraint = constraint.base_constraint
-    ends = (getattr(constraint, name, None) for name in ("lower_bound", "upper_bound"))
-    return [end for end in ends if end is not None]
+def _edge_moves(flow: Transform, points: Tensor, at_edge: Tensor, width: Tensor) -> bool:
+    images = flow(points)
+    if not _learns(images):
+        return False
+    first = age_now()
+    back: Tensor = flow.inv(images.detach())
+    made = range(first, age_now() + 1)
+    # Where the flow saturates or clamps, a point does not come back, and says nothing of the edge.
+    rounding = max(_ROUND_TRIP, 4 * torch.finfo(points.dtype).eps)
+    returned = (back.detach() - points).abs() <= rounding * width
+    edge, inside = (_speed(back, part & returned, made) for part in (at_edge, ~at_edge))
+    return bool(edge > _SHARE_OF_INSIDE * inside)
+
+
+def _speed(x: Tensor, entries: Tensor, made: range) -> Tensor:
+    """The size of the derivative of some entries of `x`, in whatever its nodes were `made` from."""
+    slopes = []
+    if (tangent := unpack_dual(x).tangent) is not None:
+        slopes.append(tangent * entries)
+    if x.requires_grad:
+        graph = Graph([x])
+        inputs = {
+            GradientEdge(*edge)
+            for node, children in graph.children.items()
+            for _, edge in children
+            if age(node) in made and age(edge[0]) not in made
+        }
+        weights = (1 + _scattered(x)) * entries
+        with hooks_suspended(graph.leaves):
+            slopes += torch.autograd.grad(
+                x, [*inputs], weights, retain_graph=True, allow_unused=True
+            )
+    sizes = (g.detach().to_dense().nan_to_num(0, 0, 0).norm() for g in slopes if g is not None)
+    return sum(sizes, x.new_zeros(()))

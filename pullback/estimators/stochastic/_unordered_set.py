@@ -7,9 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from ._choices import Choices, log_exponential, pick
-from ._estimator import Draw, Estimator, require_count
+from ._choices import Choices, pick
+from ._estimator import Draw, Estimator
 from ._magic_box import tangent
+from ._noise import log_exponential
+from ._options import require_count
 from ._site import Site
 
 

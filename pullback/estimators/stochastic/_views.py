@@ -11,7 +11,7 @@ from ...transforms._autograd.graph import Graph
 from ...transforms._drawing import Arrow, Box, Drawing
 from ...transforms._keys import names_of
 from ...transforms._views import _table
-from ._inspect import distribution_parameters
+from ._distributions import distribution_parameters
 from ._records import Cost, Drawn
 
 if TYPE_CHECKING:

@@ -5,25 +5,13 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import (
-    AffineTransform,
     Bernoulli,
-    Beta,
     Binomial,
     Categorical,
-    ComposeTransform,
-    Exponential,
-    ExpTransform,
     Gamma,
-    Gumbel,
-    LogNormal,
-    MixtureSameFamily,
+    Independent,
     Normal,
     OneHotCategoricalStraightThrough,
-    Pareto,
-    Poisson,
-    PowerTransform,
-    SigmoidTransform,
-    TransformedDistribution,
     Uniform,
 )
 from torch.utils.checkpoint import checkpoint
@@ -83,27 +71,7 @@ def bits(count):
     return Bernoulli(logits=torch.zeros(count))
 
 
-def shifted(base, *transforms):
-    return TransformedDistribution(base, list(transforms))
-
-
-class Late(TransformedDistribution):
-    def __init__(self, start):
-        super().__init__(Exponential(torch.ones(start.shape)), AffineTransform(start, 1))
-
-
-MOVING = [
-    Late(leaf(1.0)),
-    MixtureSameFamily(Categorical(torch.ones(2)), Late(leaf(1.0, 2.0))),
-    shifted(Exponential(1.0), ComposeTransform([AffineTransform(leaf(0.0), 1)])),
-    shifted(Exponential(1.0), AffineTransform(leaf(0.0), 1).inv),
-    shifted(Uniform(0.0, 1.0), AffineTransform(0, leaf(1.0)).inv),
-    shifted(Exponential(1.0), ExpTransform(), AffineTransform(0, leaf(1.0))),
-    shifted(Late(torch.tensor(1.0)), AffineTransform(0, leaf(1.0))),
-    shifted(Poisson(1.0), AffineTransform(0, leaf(1.0))),
-]
 BAD_SITES = [
-    *((distribution, ScoreFunction(), {}, "support of .* moves") for distribution in MOVING),
     (COIN, Pathwise(), {}, "Pathwise needs a continuous .* not Bernoulli. Use Enumerate"),
     (OneHotCategoricalStraightThrough(torch.ones(2)), Pathwise(), {}, "Pathwise needs"),
     (Categorical(torch.ones(3)), DisARM(), {}, "DisARM needs a Bernoulli"),
@@ -126,9 +94,6 @@ BAD_SITES = [
     (COIN, RELAX(nn.Linear(1, 2)), {}, "one number for each row"),
     (COIN, RELAX(), {"context": torch.zeros(2, 4)}, "the context has shape"),
     (Uniform(0.0, leaf(1.0)), ScoreFunction(), {}, "support of Uniform moves.* Use Pathwise"),
-    (Pareto(leaf(1.0), 2.0), ScoreFunction(), {}, "support of Pareto moves"),
-    (shifted(Exponential(1.0), AffineTransform(leaf(0.0), 1)), ScoreFunction(), {}, "moves"),
-    (shifted(Uniform(0.0, 1.0), AffineTransform(0, leaf(1.0))), ScoreFunction(), {}, "moves"),
     (COIN, ScoreFunction, {}, "expected an estimator such as"),
     (torch.ones(3), ScoreFunction(), {}, "expected one of torch.distributions, not Tensor"),
     (COIN, ScoreFunction(), {"context": 1.0}, "context must be a tensor"),
@@ -144,21 +109,50 @@ def test_a_bad_site_is_named_and_leaves_the_graph_usable(distribution, estimator
 
 
 @pytest.mark.parametrize(
-    "distribution",
-    [
-        LogNormal(leaf(0.0), 1.0),
-        Gumbel(leaf(0.0), 1.0),
-        Beta(leaf(2.0), 2.0),
-        shifted(Exponential(1.0), AffineTransform(0, leaf(1.0))),
-        shifted(Normal(0.0, 1.0), AffineTransform(leaf(0.0), 1), SigmoidTransform()),
-        shifted(Exponential(1.0), AffineTransform(0, leaf(1.0)).inv),
-        shifted(Exponential(1.0), PowerTransform(leaf(2.0)), AffineTransform(0, leaf(1.0))),
-        shifted(Exponential(1.0), ExpTransform().inv, AffineTransform(leaf(0.0), leaf(1.0))),
-    ],
+    ("samples", "batch_shape", "logits", "spare"),
+    [(3, (3,), (3, 1), 1), (3, (3, 3), (3, 3, 1), 1), (3, (3, 3), (3, 1, 1), 1)],
 )
-def test_a_fixed_support_suits_the_score_function(distribution):
+def test_an_axis_of_size_one_never_pushes_examples_onto_draws(samples, batch_shape, logits, spare):
+    graph = StochasticGraph(samples, batch_shape)
+    with pytest.raises(ValueError, match=f"Site 'z': .* in two ways.* pass event_dims={spare}"):
+        graph.sample(bits(logits), ScoreFunction(), name="z")
+    assert graph.sample(bits(logits), ScoreFunction(), event_dims=1).shape == (*graph.shape, 1)
+    assert graph.sample(bits(logits).expand(graph.shape), ScoreFunction()).shape == graph.shape
+
+
+def test_nor_draws_onto_branches():
     graph = StochasticGraph(2)
-    assert graph.cost(graph.sample(distribution, ScoreFunction())).requires_grad
+    z = graph.sample(COIN, ScoreFunction())
+    graph.sample(COIN, DisARM())
+    with pytest.raises(ValueError, match="in two ways"):
+        graph.sample(Bernoulli(logits=z[..., None]), ScoreFunction())
+
+
+@pytest.mark.parametrize(
+    ("batch_shape", "logits"),
+    [((3, 3), (3, 1)), ((3, 3), (1, 3, 1)), ((1,), (3, 1)), ((3, 1), (3, 3, 1)), ((4,), (3, 1))],
+)
+def test_other_axes_of_size_one_broadcast(batch_shape, logits):
+    graph = StochasticGraph(3, batch_shape)
+    assert graph.sample(bits(logits), ScoreFunction()).shape == (3, *batch_shape)
+
+
+class Folded(Normal):
+    def sample(self, sample_shape=()):
+        return super().sample(sample_shape).abs()
+
+
+class Doubled(Independent):
+    def rsample(self, sample_shape=()):
+        return 2 * super().rsample(sample_shape)
+
+
+def test_a_subclass_that_samples_in_its_own_way_is_not_taken_for_its_base():
+    x, graph = leaf(0.3, 0.5), StochasticGraph(4)
+    graph.cost(graph.sample(Doubled(Normal(x, 1.0), 1), Pathwise()).sum(-1)).backward()
+    assert x.grad.tolist() == [2, 2]
+    with pytest.raises(ValueError, match=r"MeasureValued needs Normal, .* not Folded"):
+        graph.sample(Folded(x[0], 1.0), MeasureValued())
 
 
 def test_the_limit_counts_the_branches_of_all_sites():

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, TransformedDistribution
 
 from ...transforms._errors import warn
-from ._inspect import distribution_parameters, own_parameters
+from ._distributions import distribution_parameters, own_parameters
 
 _HALF = (torch.float16, torch.bfloat16)
 

@@ -1,42 +1,51 @@
-"""What tensors and distributions are made from."""
+"""What kind a distribution is, and which tensors it is made from."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import overload
+from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Transform
+from torch.distributions import (
+    Bernoulli,
+    Categorical,
+    Distribution,
+    Independent,
+    OneHotCategorical,
+    Transform,
+)
 from torch.distributions.utils import lazy_property
 
-from ...transforms._autograd.graph import Graph
+from ..._precision import widened
 
 
-@overload
-def has_path(output: Tensor, inputs: Tensor) -> bool: ...
-@overload
-def has_path(output: Tensor, inputs: Iterable[Tensor] | nn.Module) -> list[bool]: ...
-def has_path(output: Tensor, inputs: Tensor | Iterable[Tensor] | nn.Module) -> bool | list[bool]:
-    """Whether autograd leads from `output` to each of `inputs`. Nothing is computed.
+def draws_as(distribution: Distribution, kind: type[Distribution]) -> bool:
+    """Whether it is a `kind`, and not a subclass that samples in its own way."""
+    return isinstance(distribution, kind) and type(distribution).sample is kind.sample
 
-    One tensor gives one answer, and several give a list in their order. A tensor that requires
-    grad has a path to itself.
 
-    >>> import torch
-    >>> x = torch.ones(2, requires_grad=True)
-    >>> first, second = x.unbind()
-    >>> has_path(2 * first, [x, first, second])
-    [True, True, False]
-    """
-    if isinstance(inputs, Tensor):
-        return has_path(output, [inputs])[0]
-    tensors = list(inputs.parameters() if isinstance(inputs, nn.Module) else inputs)
-    if not all(isinstance(x, Tensor) for x in (output, *tensors)):
-        raise TypeError("has_path takes a tensor, and a tensor, a module or a list of tensors.")
-    graph = Graph([output])
-    reached = graph.reach(graph.edges([output]))
-    return [graph.edge(x) in reached for x in tensors]
+def without_independent(distribution: Any) -> Any:
+    """What is inside any `Independent`, unless that is a subclass that changes the samples."""
+    while draws_as(distribution, Independent) and type(distribution).rsample is Independent.rsample:
+        distribution = distribution.base_dist
+    return distribution
+
+
+def family(distribution: Distribution) -> type[Distribution] | None:
+    """Which of the three common discrete distributions this is, if any."""
+    for kind in (Bernoulli, Categorical, OneHotCategorical):
+        if draws_as(distribution, kind):
+            return kind
+    return None
+
+
+def bernoulli_parameter(distribution: Distribution) -> tuple[str, Tensor, torch.dtype]:
+    """Whether `logits` or `probs` was given, that tensor in float32 or better, and its dtype."""
+    attributes = vars(distribution)
+    given = next(filter(("logits", "probs").__contains__, attributes))
+    return given, widened(x := attributes[given]), x.dtype
 
 
 def distribution_parameters(distribution: Distribution) -> dict[str, Tensor]:
@@ -60,7 +69,7 @@ def distribution_parameters(distribution: Distribution) -> dict[str, Tensor]:
                 plain = len(parts) == 1 and name not in found
                 found[name if plain else f"{attribute.lstrip('_')}.{name}"] = x
     for index, transform in enumerate(attributes.get("transforms", ())):
-        for name, x in transform_parameters(transform):
+        for name, x in _transform_parameters(transform):
             if not any(x is known for known in found.values()):
                 found[f"transforms.{index}.{name}"] = x
     return found
@@ -81,7 +90,7 @@ def own_parameters(distribution: Distribution) -> dict[str, Tensor]:
     return {name: x for name, x in values.items() if isinstance(x, Tensor)}
 
 
-def transform_parameters(
+def _transform_parameters(
     transform: Transform, around: tuple[Transform, ...] = ()
 ) -> Iterator[tuple[str, Tensor]]:
     if isinstance(transform, nn.Module):
@@ -93,5 +102,5 @@ def transform_parameters(
             # A transform and its inverse refer to each other.
             if isinstance(part, Transform) and not any(part is other for other in around):
                 prefix = f"{name}.{index}" if isinstance(x, list) else name.lstrip("_")
-                inner = transform_parameters(part, (*around, transform))
+                inner = _transform_parameters(part, (*around, transform))
                 yield from ((f"{prefix}.{n}", y) for n, y in inner)
