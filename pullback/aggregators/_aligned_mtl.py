@@ -1,7 +1,8 @@
 """Aligned-MTL: the mean of the rows once their singular values are made equal."""
 
+from ._arrays import Array, namespace
 from ._options import Vector
-from ._rows import Array, Rows, Solver, namespace
+from ._solver import Rows, Solver
 
 _SCALE_MODES = ("min", "median", "rmse")
 _TRUSTED_RANGE = 1e-6
@@ -17,10 +18,10 @@ class AlignedMTL(Solver):
     def __init__(self, *, pref_vector: Vector | None = None, scale_mode: str = "min") -> None:
         if scale_mode not in _SCALE_MODES:
             raise ValueError(f"scale_mode must be one of {_SCALE_MODES}, not {scale_mode!r}.")
-        self.prefer(pref_vector)
-        self.scale_mode = scale_mode
+        self._prefer(pref_vector)
+        self._scale_mode = scale_mode
 
-    def solve(self, rows: Rows, preferences: Array) -> Array:
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
         # The Gramian's own eigenvalues square the ratio of norms, and lose the short rows. So
         # write the rows in an orthonormal basis of their span, longest first, and decompose that.
         xp = rows.xp
@@ -34,9 +35,9 @@ class AlignedMTL(Solver):
         return vectors @ (direction / roots) * (self._scale(singular) / rows.norms)
 
     def _scale(self, descending: Array) -> Array:
-        if self.scale_mode == "rmse":
+        if self._scale_mode == "rmse":
             return (descending**2).mean() ** 0.5
-        return descending[-1 if self.scale_mode == "min" else len(descending) // 2]
+        return descending[-1 if self._scale_mode == "min" else len(descending) // 2]
 
 
 def _graded_svd(matrix: Array) -> tuple[Array, Array, Array]:

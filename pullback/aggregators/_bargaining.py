@@ -2,9 +2,10 @@
 
 import math
 
+from ._arrays import Array, solve_definite
 from ._mgda import is_stationary
 from ._options import number
-from ._rows import Array, Rows, Solver, solve_definite, warn_unconverged
+from ._solver import Rows, Solver, warn_unconverged
 
 _MAX_STEPS = 300
 _NEGLIGIBLE = 1e-12
@@ -18,12 +19,12 @@ class NashMTL(Solver):
     """
 
     def __init__(self, *, max_norm: float = 1.0) -> None:
-        self.max_norm = number("max_norm", max_norm)
+        self._max_norm = number("max_norm", max_norm)
 
-    def solve(self, rows: Rows, preferences: Array) -> Array:
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
         weights = _balance(rows, rows.xp.ones_like(rows.norms), 1.0) / rows.norms
         norm = math.sqrt(len(rows))  # wᵀ G w = Σᵢ wᵢ / wᵢ
-        return weights * (self.max_norm / norm) if 0 < self.max_norm < norm else weights
+        return weights * (self._max_norm / norm) if 0 < self._max_norm < norm else weights
 
 
 class FairGrad(Solver):
@@ -34,12 +35,12 @@ class FairGrad(Solver):
     """
 
     def __init__(self, *, alpha: float = 1.0) -> None:
-        self.alpha = number("alpha", alpha, positive=True)
+        self._alpha = number("alpha", alpha, positive=True)
 
-    def solve(self, rows: Rows, preferences: Array) -> Array:
-        alone = rows.norms ** ((1 - self.alpha) / (1 + self.alpha))
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
+        alone = rows.norms ** ((1 - self._alpha) / (1 + self._alpha))
         scale = alone.max()
-        return _balance(rows, alone / scale, self.alpha) * (scale / rows.norms)
+        return _balance(rows, alone / scale, self._alpha) * (scale / rows.norms)
 
 
 def _balance(rows: Rows, alone: Array, alpha: float) -> Array:

@@ -18,14 +18,14 @@ class CountAggregator(ABC):
     """Combines the rows with weights that depend on their number alone."""
 
     @abstractmethod
-    def weigh(self, rows: int, device: torch.device) -> Tensor:
+    def _weigh(self, rows: int, device: torch.device) -> Tensor:
         """Return the ``[rows]`` weights."""
 
     def __call__(self, matrix: Tensor, /) -> Tensor:
         check_matrix(matrix)
         dtype = working(matrix.dtype)
         with without_autocast():
-            weights = self.weigh(len(matrix), matrix.device)
+            weights = self._weigh(len(matrix), matrix.device)
             return (weights.to(dtype) @ matrix.to(dtype)).to(matrix.dtype)
 
 
@@ -33,15 +33,15 @@ class GramianAggregator(ABC):
     """Combines the rows with weights that depend on their inner products."""
 
     @abstractmethod
-    def weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
+    def _weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the weights for a float64 Gramian that was rounded as ``dtype`` rounds.
 
         A non-finite Gramian gives NaN weights and changes no state.
         """
 
-    def weights(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
-        """``weigh``, with an error in place of a derivative that takes the weights as constants."""
-        weights = self.weigh(gramian, dtype)
+    def _guarded_weights(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
+        """``_weigh``, with an error in place of a derivative that holds the weights constant."""
+        weights = self._weigh(gramian, dtype)
         if gramian.requires_grad and torch.is_grad_enabled() and not weights.requires_grad:
             weights = _Undifferentiable.apply(weights, gramian, type(self).__name__)
         return weights
@@ -55,14 +55,14 @@ class GramianAggregator(ABC):
                 "matrix @ matrix.T, or call the aggregator itself on the matrix."
             )
         dtype = working(gramian.dtype)
-        return self.weights(gramian.double(), dtype).to(dtype)
+        return self._guarded_weights(gramian.double(), dtype).to(dtype)
 
     def __call__(self, matrix: Tensor, /) -> Tensor:
         check_matrix(matrix)
         gramian = matrix.new_zeros((len(matrix), len(matrix)), dtype=torch.float64)
         for block in _float64_blocks(matrix):
             gramian = gramian.addmm(block, block.T)
-        weights = self.weights(gramian, self._precision(matrix.dtype)).double()
+        weights = self._guarded_weights(gramian, self._precision(matrix.dtype)).double()
         return torch.cat([weights @ block for block in _float64_blocks(matrix)]).to(matrix.dtype)
 
     def _precision(self, dtype: torch.dtype) -> torch.dtype:
@@ -91,43 +91,6 @@ def _float64_blocks(matrix: Tensor) -> Iterator[Tensor]:
         yield block.double()
 
 
-def call_on_gramian(name: str, weighting: Function, gramian: Tensor, dtype: torch.dtype) -> Tensor:
-    """Call foreign code on a finite Gramian of at least float32, and check what it returns."""
-    gramian = gramian.to(working(dtype), copy=True)
-    if not is_finite(gramian):
-        return gramian.new_full((len(gramian),), torch.nan)
-    with without_autocast():
-        weights = weighting(gramian)
-    return checked(name, weights, gramian, "a Gramian", len(gramian), "one weight per row")
-
-
-def call_on_matrix(name: str, aggregator: Function, matrix: Tensor) -> Tensor:
-    """Call foreign code on a finite matrix of at least float32, and check what it returns."""
-    check_matrix(matrix)
-    if not is_finite(matrix):
-        return matrix.new_full((matrix.shape[1],), torch.nan)
-    with without_autocast():
-        vector = aggregator(matrix.to(working(matrix.dtype)))
-    mend = "one entry per column (for weights from a Gramian, register it with gramian=True)"
-    return checked(name, vector, matrix, "a matrix", matrix.shape[1], mend).to(matrix.dtype)
-
-
-def checked(name: str, result: Any, given: Tensor, kind: str, length: int, mend: str) -> Tensor:
-    """Return ``result`` as a real vector on ``given``'s device, or raise unless it is one."""
-    if not isinstance(result, Tensor):
-        found = f"a {type(result).__name__}"
-    elif result.shape != (length,):
-        found = f"shape {list(result.shape)}"
-    elif result.is_complex():
-        found = f"a {result.dtype} tensor"
-    else:
-        return result.to(given.device, result.dtype if result.is_floating_point() else given.dtype)
-    raise ValueError(
-        f"Aggregator {name!r} returned {found} for {kind} of shape {list(given.shape)}: "
-        f"return a real tensor of shape [{length}], with {mend}."
-    )
-
-
 def check_matrix(matrix: object) -> None:
     if not isinstance(matrix, Tensor) or not matrix.is_floating_point():
         found = matrix.dtype if isinstance(matrix, Tensor) else type(matrix).__name__
@@ -137,8 +100,3 @@ def check_matrix(matrix: object) -> None:
             f"An aggregator takes a matrix with at least one row, not shape {list(matrix.shape)}: "
             "flatten each objective's gradient and stack them."
         )
-
-
-def is_finite(tensor: Tensor) -> bool:
-    # A finite sum settles it in one pass, without a mask as large as the tensor.
-    return bool(tensor.detach().sum().isfinite()) or bool(tensor.isfinite().all())

@@ -10,12 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ._base import (
-    Function,
-    GramianAggregator,
-    call_on_gramian,
-    call_on_matrix,
-)
+from ._base import Function, GramianAggregator
+from ._foreign import call_on_gramian, call_on_matrix
 from ._options import Vector, per_row
 from ._stateful import Stateful
 
@@ -27,10 +23,10 @@ def _build(kind: str, **options: Any) -> Any:
 
 
 class _OnMatrix:
-    inner: Function
+    _inner: Function
 
     def __call__(self, matrix: Tensor, /) -> Tensor:
-        return call_on_matrix(type(self).__name__, self.inner, matrix)
+        return call_on_matrix(type(self).__name__, self._inner, matrix)
 
 
 class GradDrop(_OnMatrix):
@@ -40,7 +36,7 @@ class GradDrop(_OnMatrix):
     """
 
     def __init__(self, *, f: Function = torch.positive, leak: Vector | None = None) -> None:
-        self.inner = _build("GradDrop", f=f, leak=None if leak is None else per_row("leak", leak))
+        self._inner = _build("GradDrop", f=f, leak=None if leak is None else per_row("leak", leak))
 
 
 class TrimmedMean(_OnMatrix):
@@ -50,7 +46,7 @@ class TrimmedMean(_OnMatrix):
     """
 
     def __init__(self, *, trim_number: int) -> None:
-        self.inner = _build("TrimmedMean", trim_number=trim_number)
+        self._inner = _build("TrimmedMean", trim_number=trim_number)
 
 
 class Krum(GramianAggregator):
@@ -60,10 +56,10 @@ class Krum(GramianAggregator):
     """
 
     def __init__(self, *, n_byzantine: int, n_selected: int = 1) -> None:
-        self.inner = _build("KrumWeighting", n_byzantine=n_byzantine, n_selected=n_selected)
+        self._inner = _build("KrumWeighting", n_byzantine=n_byzantine, n_selected=n_selected)
 
-    def weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
-        return call_on_gramian("Krum", self.inner, gramian, torch.float64)
+    def _weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
+        return call_on_gramian("Krum", self._inner, gramian, torch.float64)
 
 
 class _BorrowedState(Stateful):
@@ -74,7 +70,7 @@ class _BorrowedState(Stateful):
     input, and then has its buffers overwritten.
     """
 
-    buffer_names: ClassVar[dict[str, str]]
+    _buffer_names: ClassVar[dict[str, str]]
 
     def __init__(self, kind: str, **options: Any) -> None:
         super().__init__()
@@ -94,19 +90,19 @@ class _BorrowedState(Stateful):
         inner = self._live[0]
         weights: Tensor = inner(stat)
         buffers = inner.state_dict()
-        self.steps += 1
-        self.tensors = {k: buffers[v] for k, v in self.buffer_names.items() if v in buffers}
+        self._steps += 1
+        self._tensors = {k: buffers[v] for k, v in self._buffer_names.items() if v in buffers}
         return weights
 
     def _resumed(self, stat: Tensor) -> Any:
         inner = self._build()
-        main = self.tensors.get(next(iter(self.buffer_names)))
+        main = self._tensors.get(next(iter(self._buffer_names)))
         if main is None or main.shape != stat.shape[: main.ndim]:
-            self.steps = 0
+            self._steps = 0
             return inner
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng([stat.device] if stat.is_cuda else []):
             self._prime(inner, torch.zeros_like(stat))
-        inner.load_state_dict({self.buffer_names[k]: v for k, v in self.tensors.items()})
+        inner.load_state_dict({self._buffer_names[k]: v for k, v in self._tensors.items()})
         return inner
 
     def _prime(self, inner: Callable[[Tensor], Tensor], zeros: Tensor) -> None:
@@ -119,14 +115,14 @@ class GradVac(_BorrowedState, GramianAggregator):
     Wang et al., "Gradient Vaccine", 2021.
     """
 
-    method = "gradvac"
-    buffer_names: ClassVar = {"cosines": "_phi_t"}
+    _method = "gradvac"
+    _buffer_names: ClassVar = {"cosines": "_phi_t"}
     forward = GramianAggregator.__call__
 
     def __init__(self, *, beta: float = 0.5, eps: float = 1e-8) -> None:
         super().__init__("GradVacWeighting", beta=beta, eps=eps)
 
-    def weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
+    def _weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
         # Scaled so that eps is relative to the longest row.
         squares = gramian.diagonal()
         scaled = gramian / squares.max().clamp(min=torch.finfo(torch.float64).tiny)
@@ -139,8 +135,8 @@ class PCD(_BorrowedState, GramianAggregator):
     "Not All Objectives Are Born Equal: Priority-Constrained Descent", 2026.
     """
 
-    method = "pcd"
-    buffer_names: ClassVar = {"squared_norms": "_sq_norm_ema", "updates": "_n_steps"}
+    _method = "pcd"
+    _buffer_names: ClassVar = {"squared_norms": "_sq_norm_ema", "updates": "_n_steps"}
     forward = GramianAggregator.__call__
 
     def __init__(
@@ -149,7 +145,7 @@ class PCD(_BorrowedState, GramianAggregator):
         shares = per_row("tau", tau) if isinstance(tau, list | tuple) else tau
         super().__init__("PCDWeighting", tau=shares, beta=beta, eps=eps)
 
-    def weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
+    def _weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
         # It reads the precision of the Gramian from the dtype.
         return call_on_gramian("PCD", self._step, gramian, dtype)
 
@@ -160,8 +156,8 @@ class ExcessMTL(_BorrowedState):
     He et al., "Robust Multi-Task Learning with Excess Risks", 2024.
     """
 
-    method = "excess-mtl"
-    buffer_names: ClassVar = {
+    _method = "excess-mtl"
+    _buffer_names: ClassVar = {
         "squares": "_sq_grad_sum",
         "weights": "_weights",
         "warmup_risks": "_warmup_w_sum",
@@ -178,8 +174,8 @@ class ExcessMTL(_BorrowedState):
 
     def _prime(self, inner: Any, zeros: Tensor) -> None:
         # Its count of calls is not a buffer, and matters only during the warm-up.
-        warm = "baseline_risks" in self.tensors
+        warm = "baseline_risks" in self._tensors
         if warm:
             inner.n_warmup_steps = 0
-        for _ in range(1 if warm else min(self.steps, inner.n_warmup_steps)):
+        for _ in range(1 if warm else min(self._steps, inner.n_warmup_steps)):
             inner(zeros)

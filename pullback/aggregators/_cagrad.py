@@ -2,10 +2,11 @@
 
 import math
 
+from ._arrays import Array
 from ._mgda import is_stationary
 from ._nonnegative import minimize
 from ._options import number
-from ._rows import Array, Rows, Solver, warn_unconverged
+from ._solver import Rows, Solver, warn_unconverged
 
 _MAX_STEPS = 200
 _TOLERANCE = 1e-10
@@ -19,16 +20,16 @@ class CAGrad(Solver):
     """
 
     def __init__(self, *, c: float = 0.5) -> None:
-        self.c = number("c", c)
+        self._c = number("c", c)
 
-    def solve(self, rows: Rows, preferences: Array) -> Array:
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
         # The distance from ḡ to {d : ⟨gᵢ, d⟩ ≥ level for all i} is convex and increasing in the
         # level, so Newton's method descends from an upper bound to where it equals the radius.
         cosines, ridge = rows.definite()
         norms = rows.norms / rows.norms.max()
         mean = norms / len(rows)
         slopes = cosines @ mean
-        radius = self.c * math.sqrt(max(float(mean @ rows.cosines @ mean), 0.0))
+        radius = self._c * math.sqrt(max(float(mean @ rows.cosines @ mean), 0.0))
         level = float((norms * (slopes + radius)).min())
         if level > 0 and is_stationary(rows, cosines, ridge):
             level = 0.0

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ._base import Function, checked
+from ._base import Function
+from ._foreign import checked
 from ._registry import UserGramian, as_weighting, get
 from ._resolve import resolve
 
@@ -21,7 +22,7 @@ class Report(dict[str, bool]):
 
     def __init__(self, name: str, outcomes: dict[str, str | None]) -> None:
         super().__init__({key: reason is None for key, reason in outcomes.items()})
-        self.name = name
+        self._name = name
         self.reasons = {key: reason for key, reason in outcomes.items() if reason is not None}
 
     def __str__(self) -> str:
@@ -30,7 +31,7 @@ class Report(dict[str, bool]):
             f"  {key:{width}}  {'yes' if held else 'no: ' + self.reasons[key]}"
             for key, held in self.items()
         ]
-        return "\n".join([self.name, *lines])
+        return "\n".join([self._name, *lines])
 
 
 def check_aggregator(aggregator: str | Function, *, rows: int = 5) -> Report:
@@ -59,9 +60,11 @@ def check_aggregator(aggregator: str | Function, *, rows: int = 5) -> Report:
         mend = "one entry per column"
         return checked(name, vector, matrix, "a matrix", matrix.shape[1], mend).detach()
 
-    matrices = list(_matrices(rows))
-    run(matrices[0])
-    return Report(name, {key: _first_failure(law, run, matrices) for key, law in _LAWS.items()})
+    with torch.device("cpu"):  # Whatever the default is, since only the CPU's generator is seeded.
+        matrices = list(_matrices(rows))
+        run(matrices[0])
+        outcomes = {key: _first_failure(law, run, matrices) for key, law in _LAWS.items()}
+    return Report(name, outcomes)
 
 
 def _first_failure(

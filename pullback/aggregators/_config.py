@@ -1,7 +1,8 @@
 """ConFIG: the same cosine with every row."""
 
+from ._arrays import Array
 from ._options import Vector
-from ._rows import Array, Rows, Solver
+from ._solver import Rows, Solver
 
 
 class ConFIG(Solver):
@@ -12,9 +13,9 @@ class ConFIG(Solver):
     """
 
     def __init__(self, *, pref_vector: Vector | None = None) -> None:
-        self.prefer(pref_vector)
+        self._prefer(pref_vector)
 
-    def solve(self, rows: Rows, preferences: Array) -> Array:
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
         x = rows.least_squares(preferences)
         slopes = rows.cosines @ x
         squared_norm = x @ slopes

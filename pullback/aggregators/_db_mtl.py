@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from .._precision import working
-from ._base import Function, check_matrix, is_finite
+from ._arrays import Array
+from ._base import Function, check_matrix
+from ._foreign import is_finite
 from ._options import number
-from ._rows import Array, Rows, Solver
+from ._solver import Rows, Solver
 from ._stateful import Stateful
 
 
@@ -20,16 +22,16 @@ def db_mtl(*, beta: float = 0.0) -> Function:
 
 
 class DBMTL(Solver):
-    def solve(self, rows: Rows, preferences: Array) -> Array:
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
         return rows.norms.max() / rows.norms
 
 
 class SmoothedDBMTL(Stateful):
-    method = "db-mtl"
+    _method = "db-mtl"
 
     def __init__(self, beta: float) -> None:
         super().__init__()
-        self.beta = beta
+        self._beta = beta
 
     @torch.no_grad()
     def forward(self, matrix: Tensor, /) -> Tensor:
@@ -37,9 +39,9 @@ class SmoothedDBMTL(Stateful):
         if not is_finite(matrix):
             return matrix.new_full((matrix.shape[1],), torch.nan)
         rows = matrix.to(working(matrix.dtype))
-        average = self.tensors.get("average")
+        average = self._tensors.get("average")
         if average is None or average.shape != rows.shape:
-            self.steps, average = 0, torch.zeros_like(rows)
-        average = average.to(rows).lerp(rows, 1 - self.beta)
-        self._restore(self.steps + 1, {"average": average})
+            self._steps, average = 0, torch.zeros_like(rows)
+        average = average.to(rows).lerp(rows, 1 - self._beta)
+        self._restore(self._steps + 1, {"average": average})
         return DBMTL()(average).to(matrix.dtype)

@@ -1,6 +1,7 @@
 """IMTL-G: the same progress along every row's direction."""
 
-from ._rows import Array, Rows, Solver
+from ._arrays import Array
+from ._solver import Rows, Solver
 
 
 class IMTLG(Solver):
@@ -10,7 +11,7 @@ class IMTLG(Solver):
     Impartial Multi-task Learning", 2021.
     """
 
-    def solve(self, rows: Rows, preferences: Array) -> Array:
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
         weights = rows.least_squares(rows.xp.ones_like(rows.norms)) / rows.norms
         total = weights.sum()
         return weights / total if abs(total) > rows.noise * abs(weights).sum() else 0 * weights

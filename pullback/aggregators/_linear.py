@@ -10,14 +10,14 @@ from ._options import Vector, check_length, per_row
 class Mean(CountAggregator):
     """``Σᵢ gᵢ / m``: the gradient of the mean loss."""
 
-    def weigh(self, rows: int, device: torch.device) -> Tensor:
+    def _weigh(self, rows: int, device: torch.device) -> Tensor:
         return torch.full((rows,), 1 / rows, dtype=torch.float64, device=device)
 
 
 class Sum(CountAggregator):
     """``Σᵢ gᵢ``: the gradient of the summed loss."""
 
-    def weigh(self, rows: int, device: torch.device) -> Tensor:
+    def _weigh(self, rows: int, device: torch.device) -> Tensor:
         return torch.ones(rows, dtype=torch.float64, device=device)
 
 
@@ -25,11 +25,11 @@ class Constant(CountAggregator):
     """``Σᵢ wᵢ gᵢ`` for the given ``weights``, in which it is differentiable."""
 
     def __init__(self, *, weights: Vector) -> None:
-        self.weights = per_row("weights", weights, signed=True)
+        self._weights = per_row("weights", weights, signed=True)
 
-    def weigh(self, rows: int, device: torch.device) -> Tensor:
-        check_length("weights", self.weights, rows)
-        return self.weights.to(device, torch.float64, copy=True)
+    def _weigh(self, rows: int, device: torch.device) -> Tensor:
+        check_length("weights", self._weights, rows)
+        return self._weights.to(device, torch.float64, copy=True)
 
 
 class Random(CountAggregator):
@@ -38,5 +38,5 @@ class Random(CountAggregator):
     Lin et al., "Reasonable Effectiveness of Random Weighting", 2022.
     """
 
-    def weigh(self, rows: int, device: torch.device) -> Tensor:
+    def _weigh(self, rows: int, device: torch.device) -> Tensor:
         return torch.randn(rows, dtype=torch.float64, device=device).softmax(0)

@@ -1,7 +1,8 @@
 """MGDA: the shortest vector in the convex hull of the rows."""
 
+from ._arrays import Array
 from ._nonnegative import minimize
-from ._rows import Array, Rows, Solver
+from ._solver import Rows, Solver
 
 
 class MGDA(Solver):
@@ -10,7 +11,7 @@ class MGDA(Solver):
     Désidéri, "Multiple-gradient descent algorithm (MGDA) for multiobjective optimization", 2012.
     """
 
-    def solve(self, rows: Rows, preferences: Array) -> Array:
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
         cosines, _ = rows.definite()
         inverse_norms = rows.norms.min() / rows.norms
         weights = _shortest(cosines, inverse_norms) * inverse_norms

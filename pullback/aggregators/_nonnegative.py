@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._rows import Array, identity_like, namespace, solve_definite, warn_unconverged
+from ._arrays import Array, identity_like, namespace, solve_definite
+from ._solver import warn_unconverged
 
 _TOLERANCE = 1e-13
 _BOLD_ROUNDS = 12

@@ -2,7 +2,8 @@
 
 import torch
 
-from ._rows import Array, Rows, Solver, identity_like
+from ._arrays import Array, identity_like
+from ._solver import Rows, Solver
 
 
 class PCGrad(Solver):
@@ -12,7 +13,7 @@ class PCGrad(Solver):
     Learning", 2020.
     """
 
-    def solve(self, rows: Rows, preferences: Array) -> Array:
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
         m = len(rows)
         orders: Array = torch.stack([torch.randperm(m, device="cpu") for _ in range(m)], dim=1)
         own: Array = torch.arange(m, device="cpu")

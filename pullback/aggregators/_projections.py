@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from ._arrays import Array, inverse_definite, shifted
 from ._nonnegative import minimize
 from ._options import Vector, check_length, number
-from ._rows import Array, Rows, Solver, inverse_definite, shifted
+from ._solver import Rows, Solver
 
 _DAMPING = 0.95
 _ROUGH_TOLERANCE = 3e-7
@@ -17,13 +18,13 @@ _MAX_FINE_SWEEPS = 12
 
 class _Projecting(Solver):
     def __init__(self, *, pref_vector: Vector | None = None, reg_eps: float = 0.0) -> None:
-        self.prefer(pref_vector)
-        self.reg_eps = number("reg_eps", reg_eps)
+        self._prefer(pref_vector)
+        self._reg_eps = number("reg_eps", reg_eps)
 
-    def weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
-        if self.reg_eps:
-            gramian = shifted(gramian, self.reg_eps * float(gramian.detach().trace()))
-        return super().weigh(gramian, dtype)
+    def _weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
+        if self._reg_eps:
+            gramian = shifted(gramian, self._reg_eps * float(gramian.detach().trace()))
+        return super()._weigh(gramian, dtype)
 
 
 class UPGrad(_Projecting):
@@ -32,14 +33,14 @@ class UPGrad(_Projecting):
     Quinton and Rey, "Jacobian Descent for Multi-Objective Optimization", 2024.
     """
 
-    def weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
-        if gramian.shape[0] != 2 or self.reg_eps:
-            return super().weigh(gramian, dtype)
+    def _weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
+        if gramian.shape[0] != 2 or self._reg_eps:
+            return super()._weigh(gramian, dtype)
         # Two losses are the commonest case, and have a closed form.
         p = q = 0.5
-        if self.pref_vector is not None:
-            check_length("pref_vector", self.pref_vector, 2)
-            p, q = self.pref_vector.tolist()
+        if self._pref_vector is not None:
+            check_length("pref_vector", self._pref_vector, 2)
+            p, q = self._pref_vector.tolist()
         (first, upper), (lower, second) = gramian.tolist()
         product = (upper + lower) / 2
         if not math.isfinite(first + product + second):
@@ -48,7 +49,7 @@ class UPGrad(_Projecting):
             p, q = p - q * product / first, q - p * product / second
         return gramian.new_tensor([p * (first > 0), q * (second > 0)])
 
-    def solve(self, rows: Rows, preferences: Array) -> Array:
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
         if rows.cosines.min() >= 0:
             return preferences
         return preferences + (preferences * rows.norms) @ _project_each(rows) / rows.norms
@@ -60,7 +61,7 @@ class DualProj(_Projecting):
     Lopez-Paz and Ranzato, "Gradient Episodic Memory for Continual Learning", 2017.
     """
 
-    def solve(self, rows: Rows, preferences: Array) -> Array:
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
         lengths = preferences * rows.norms
         if (lengths @ rows.cosines).min() >= 0:
             return preferences

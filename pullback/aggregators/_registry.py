@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .._precision import working
-from ._base import Function, GramianAggregator, call_on_gramian
+from ._base import Function, GramianAggregator
 from ._catalogue import BUILT_IN
+from ._foreign import call_on_gramian
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
@@ -64,11 +65,11 @@ class UserGramian(nn.Module, GramianAggregator):
 
     def __init__(self, name: str, weighting: Function) -> None:
         super().__init__()
-        self.name = name
+        self._name = name
         self.weighting = weighting
 
-    def weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
-        return call_on_gramian(self.name, self.weighting, gramian, dtype)
+    def _weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
+        return call_on_gramian(self._name, self.weighting, gramian, dtype)
 
     def _precision(self, dtype: torch.dtype) -> torch.dtype:
         return working(dtype)

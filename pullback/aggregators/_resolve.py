@@ -10,17 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from .._precision import working
-from ._base import (
-    CountAggregator,
-    Function,
-    GramianAggregator,
-    call_on_gramian,
-    call_on_matrix,
-    checked,
-)
+from ._base import CountAggregator, Function, GramianAggregator
 from ._catalogue import BUILT_IN
+from ._foreign import call_on_gramian, call_on_matrix, checked
+from ._lost_state import Watch, state_holder, stateful_by_name
 from ._registry import Entry, UserGramian, as_weighting, find
-from ._stateful import Watch, state_holder, stateful_by_name
 
 Reads = Literal["count", "gramian", "matrix"]
 
@@ -59,9 +53,9 @@ class Resolved:
     ) -> Tensor:
         target = self._target
         if isinstance(target, GramianAggregator):
-            return target.weights(gramian(), working(dtype))
+            return target._guarded_weights(gramian(), working(dtype))
         if isinstance(target, CountAggregator):
-            return target.weigh(rows, device)
+            return target._weigh(rows, device)
         if self.reads == "gramian":
             return call_on_gramian(self.name, target, gramian(), dtype)
         empty = torch.empty(rows, 0, dtype=working(dtype), device=device)
@@ -84,7 +78,7 @@ def resolve(aggregator: str | Function) -> Resolved:
             '"upgrad", a torchjd aggregator, or a callable from matrix to vector.'
         )
     if isinstance(aggregator, UserGramian):
-        return _inspect(aggregator.name, aggregator)
+        return _inspect(aggregator._name, aggregator)
     return _inspect(getattr(aggregator, "__name__", type(aggregator).__name__), aggregator)
 
 

@@ -1,10 +1,10 @@
 import pytest
 
-from pullback.aggregators import _rows
+from pullback.aggregators import _solver
 
 
 @pytest.fixture(params=["numpy", "torch"])
 def backend(request, monkeypatch):
     """Also run small problems through torch, as large ones and those on accelerators run."""
     if request.param == "torch":
-        monkeypatch.setattr(_rows, "NUMPY_ROWS", 0)
+        monkeypatch.setattr(_solver, "NUMPY_ROWS", 0)

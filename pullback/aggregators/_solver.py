@@ -1,4 +1,4 @@
-"""A Gramian split into norms and cosines: the form in which every solver sees it.
+"""The base of our own methods, which see a Gramian split into norms and cosines.
 
 The solvers are written in the operations that numpy and torch share. Small problems on the CPU run
 in numpy, whose calls cost a fraction of torch's; all others run in torch, on the Gramian's device.
@@ -7,16 +7,13 @@ in numpy, whose calls cost a fraction of torch's; all others run in torch, on th
 import math
 import warnings
 from abc import abstractmethod
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ._arrays import Array, namespace, shifted
 from ._base import GramianAggregator
 from ._options import Vector, check_length, per_row
-
-Array = Any
 
 # Up to here numpy's BLAS stays on one thread, so its pool never competes with torch's.
 NUMPY_ROWS = 40
@@ -24,40 +21,6 @@ NUMPY_ROWS = 40
 _FLOAT32_NOISE = 1e-7
 _FLOAT64_NOISE_PER_ROW = 1e-14
 _RANK_MARGIN = 40
-
-
-def namespace(array: Array) -> Any:
-    return torch if isinstance(array, Tensor) else np
-
-
-def identity_like(matrix: Array) -> Array:
-    if isinstance(matrix, Tensor):
-        return torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
-    return np.eye(len(matrix))
-
-
-def shifted(matrix: Array, amount: float) -> Array:
-    """``matrix + amount I``."""
-    if isinstance(matrix, Tensor):
-        result = matrix.clone()
-        result.diagonal().add_(amount)
-        return result
-    return matrix + amount * np.eye(len(matrix))
-
-
-def inverse_definite(matrix: Array) -> Array:
-    if isinstance(matrix, Tensor):  # Symmetric, so transposing only spares LAPACK a reordering.
-        return torch.cholesky_inverse(torch.linalg.cholesky(matrix.T)).T
-    return np.linalg.inv(matrix)
-
-
-def solve_definite(matrices: Array, vectors: Array) -> Array:
-    """Solve positive definite systems ``[..., k, k]`` for right-hand sides ``[..., k]``."""
-    if isinstance(matrices, Tensor):
-        factors = torch.linalg.cholesky(matrices)
-        half = torch.linalg.solve_triangular(factors, vectors[..., None], upper=False)
-        return torch.linalg.solve_triangular(factors.mT, half, upper=True)[..., 0]
-    return np.linalg.solve(matrices, vectors[..., None])[..., 0]
 
 
 def warn_unconverged(problem: str) -> None:
@@ -118,24 +81,24 @@ class Rows:
 class Solver(GramianAggregator):
     """One of our own methods: stateless, and solved in float64 outside autograd."""
 
-    pref_vector: Tensor | None = None
+    _pref_vector: Tensor | None = None
 
     @abstractmethod
-    def solve(self, rows: Rows, preferences: Array) -> Array:
+    def _solve(self, rows: Rows, preferences: Array) -> Array:
         """The weights of the nonzero rows. ``preferences`` is ``1/m`` unless the user set it."""
 
-    def prefer(self, pref_vector: Vector | None) -> None:
-        self.pref_vector = None if pref_vector is None else per_row("pref_vector", pref_vector)
+    def _prefer(self, pref_vector: Vector | None) -> None:
+        self._pref_vector = None if pref_vector is None else per_row("pref_vector", pref_vector)
 
-    def weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
+    def _weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
         m = len(gramian)
         small = gramian.is_cpu and m <= NUMPY_ROWS
         matrix: Array = gramian.numpy(force=True) if small else gramian.detach()
         xp = namespace(matrix)
         preferences = xp.full_like(matrix[0], 1 / m)
-        if self.pref_vector is not None:
-            check_length("pref_vector", self.pref_vector, m)
-            preferences = self.pref_vector.detach().to(gramian.device, torch.float64, copy=True)
+        if self._pref_vector is not None:
+            check_length("pref_vector", self._pref_vector, m)
+            preferences = self._pref_vector.detach().to(gramian.device, torch.float64, copy=True)
             preferences = preferences.numpy() if small else preferences
         if not math.isfinite(abs(matrix).max()):
             return gramian.new_full((m,), math.nan)
@@ -143,10 +106,10 @@ class Solver(GramianAggregator):
         nonzero = matrix.diagonal() > 0
         count = int(xp.count_nonzero(nonzero))
         if count == m:
-            weights = self.solve(Rows(matrix, dtype), preferences)
+            weights = self._solve(Rows(matrix, dtype), preferences)
         else:
             weights = 0 * preferences
             if count:
                 rows = Rows(matrix[nonzero][:, nonzero], dtype)
-                weights[nonzero] = self.solve(rows, preferences[nonzero])
+                weights[nonzero] = self._solve(rows, preferences[nonzero])
         return torch.from_numpy(weights) if small else weights
