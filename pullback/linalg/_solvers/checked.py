@@ -1,4 +1,4 @@
-"""Runs a solver that may fail, such as torch's, checks its result, and retries in float64."""
+"""Checks the results of a solver that may fail, such as torch's, and retries in float64."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from torch import Tensor
 from ..._precision import without_autocast
 from .._matrices import LinAlgError, diagonal, largest, name_first
 
-Solver = Callable[[Tensor], tuple[Tensor, Tensor]]
+Attempt = Callable[[Tensor, bool], list[Any]]
+"""Takes matrices and whether to find eigenvectors. Gives which results pass, then the results."""
 
 CHUNK = 2**14
 """cuSOLVER rejects batches of more than about 32,000 matrices."""
 
 
-def solve(lower: Tensor, solver: Solver, vectors: bool) -> tuple[Tensor, ...]:
-    """Solves `[..., n, n]` from its lower triangles. `solver` stands for `torch.linalg.eigh`."""
+def solve(lower: Tensor, attempt: Attempt, vectors: bool) -> tuple[Tensor, ...]:
+    """Solves `[..., n, n]` from its lower triangles."""
     with without_autocast(), np.errstate(all="ignore"):
-        good, *found = _attempt(lower, solver, vectors)
+        good, *found = attempt(lower, vectors)
         if not good.all():
             bad = ~torch.as_tensor(good, device=lower.device)
             good, *mended = _retry(lower[bad], vectors)
@@ -31,28 +32,28 @@ def solve(lower: Tensor, solver: Solver, vectors: bool) -> tuple[Tensor, ...]:
                 raise LinAlgError(f"{name} did not converge, even in float64.")
             for result, part in zip(found, mended, strict=True):
                 result[bad] = part.to(result)
-        if vectors and not lower.is_complex():
-            _orient(*_arrays(found[1]))
     return tuple(found)
 
 
-def _attempt(matrices: Tensor, solver: Solver, vectors: bool) -> list[Any]:
-    """Which results pass the check, then the results."""
+def by_torch(matrices: Tensor, vectors: bool) -> list[Any]:
+    """The `Attempt` of torch's own solver."""
     count = math.prod(matrices.shape[:-2])
     if count > CHUNK:
-        return _in_parts(matrices, CHUNK, solver, vectors)
+        return _in_parts(matrices, CHUNK, vectors)
     try:
-        found = list(solver(matrices)) if vectors else [torch.linalg.eigvalsh(matrices)]
+        found = list(torch.linalg.eigh(matrices)) if vectors else [torch.linalg.eigvalsh(matrices)]
     except LinAlgError:
         if count > 1:  # Narrows it down, so that the others keep their own results.
-            return _in_parts(matrices, (count + 1) // 2, solver, vectors)
+            return _in_parts(matrices, (count + 1) // 2, vectors)
         blank = torch.full_like(matrices, math.nan)
         found = [diagonal(blank).real.clone(), blank][: 1 + vectors]
+    if vectors and not matrices.is_complex():
+        _orient(*_arrays(found[1]))
     return [_passes(*_arrays(matrices, *found)), *found]
 
 
-def _in_parts(matrices: Tensor, size: int, solver: Solver, vectors: bool) -> list[Tensor]:
-    attempts = (_attempt(part, solver, vectors) for part in matrices.flatten(0, -3).split(size))
+def _in_parts(matrices: Tensor, size: int, vectors: bool) -> list[Tensor]:
+    attempts = (by_torch(part, vectors) for part in matrices.flatten(0, -3).split(size))
     return [
         torch.cat([torch.as_tensor(x, device=matrices.device) for x in pieces]).unflatten(
             0, matrices.shape[:-2]
@@ -67,7 +68,7 @@ def _retry(matrices: Tensor, vectors: bool) -> list[Any]:
     size = largest(matrices)[:, None]
     unit = size.clamp(min=torch.finfo(size.dtype).tiny)
     scaled = (matrices / unit[..., None]).masked_fill_(~size.isfinite()[..., None], 0)
-    good, w, *rest = _attempt(scaled, torch.linalg.eigh, vectors)
+    good, w, *rest = by_torch(scaled, vectors)
     return [good, w * unit, *(V + 0 * unit[..., None] for V in rest)]
 
 

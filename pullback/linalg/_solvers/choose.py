@@ -26,7 +26,7 @@ def solve(A: Tensor, uplo: str, vectors: bool) -> tuple[Tensor, ...]:
     if cpu.suits(A) and (found := cpu.solve(A, LOWER if uplo == "L" else UPPER, vectors)):
         return found
     lower = A if uplo == "L" else A.mH
-    return checked.solve(lower, _triton if _triton_suits(A) else torch.linalg.eigh, vectors)
+    return checked.solve(lower, _by_triton if _triton_suits(A) else checked.by_torch, vectors)
 
 
 def solve_hermitian_part(A: Tensor) -> tuple[Tensor, ...]:
@@ -64,7 +64,7 @@ def _triton_suits(A: Tensor) -> bool:
     return (A.dtype, A.shape[-1]) in MEASURED_FASTER or os.environ.get("PULLBACK_TRITON") == "1"
 
 
-def _triton(matrices: Tensor) -> tuple[Tensor, Tensor]:
+def _by_triton(matrices: Tensor, vectors: bool) -> list[Tensor]:
     from . import gpu  # Imports triton, which only some installations have.
 
-    return gpu.solve(matrices)
+    return gpu.attempt(matrices)[: 2 + vectors]

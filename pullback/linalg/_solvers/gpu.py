@@ -1,13 +1,15 @@
-"""The algorithm of `tile` as a Triton kernel, for n ≤ 32: one warp holds one matrix in registers.
+"""The algorithm of `tile` as a Triton kernel, for n ≤ 32. A warp holds its matrices in registers.
 
-Registers cannot be indexed at run time, so an entry is read by a masked sum, and written by a
-selection. `checked` verifies the result, and deals with what is not finite or did not converge.
+Everything is `[matrix, row, column]`, and a vector is one row. Matrices and columns are the warp's
+32 lanes, so a sum over rows stays within a lane. Registers cannot be indexed, so a row is read by a
+masked sum and written by a selection, both of which the compiler removes if the mask is constant.
 """
 
 # mypy: disable-error-code="untyped-decorator"
 
 from __future__ import annotations
 
+import math
 from contextlib import nullcontext
 
 import torch
@@ -16,23 +18,27 @@ import triton.language as tl
 from torch import Tensor
 
 OPTIONS = {"num_warps": 1, "enable_fp_fusion": True}
-_SIZE = tl.constexpr(2.0**40)
+_SIZE, _PI = tl.constexpr(2.0**40), tl.constexpr(math.pi)
 
 
-def solve(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """`torch.linalg.eigh` of real `[..., n, n]`."""
+def attempt(matrices: Tensor) -> list[Tensor]:
+    """For real `[..., n, n]`: which results pass `checked`'s test, then the results."""
     count, n = matrices.shape[:-2].numel(), matrices.shape[-1]
     matrices = matrices.resolve_neg().contiguous()
-    w, V = matrices.new_empty(matrices.shape[:-1]), matrices.new_empty(matrices.shape)
-    padded, eps = max(2, triton.next_power_of_2(n)), torch.finfo(w.dtype).eps
+    good = matrices.new_empty(matrices.shape[:-2], dtype=torch.bool)
+    w, V = matrices.new_empty(matrices.shape[:-1]), torch.empty_like(matrices)
+    padded, eps = max(4, triton.next_power_of_2(n)), torch.finfo(w.dtype).eps
+    batch = 32 // padded
     with torch.cuda.device(w.device) if w.is_cuda else nullcontext():
-        eigh_kernel[(count,)](matrices, w, V, n, padded, eps, **OPTIONS)
-    return w, V
+        launch = eigh_kernel[(triton.cdiv(count, batch),)]
+        launch(matrices, good, w, V, count, n, padded, batch, eps, **OPTIONS)
+    return [good, w, V]
 
 
 @triton.jit
 def _divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """In float32, Triton's plain division and root are approximate."""
+    x, y = tl.broadcast(x, y)
     return tl.div_rn(x, y) if y.dtype == tl.float32 else x / y
 
 
@@ -42,33 +48,52 @@ def _root(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _entry(x: tl.tensor, index: tl.tensor, i: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(index == i, x, 0), 0)
+def _sum(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.sum(x, axis, keep_dims=True)
 
 
 @triton.jit
-def _column(x: tl.tensor, index: tl.tensor, i: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(index[None, :] == i, x, 0), 1)
+def _pick(x: tl.tensor, mask: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The one entry along `axis` at which `mask` holds. Adding -0 changes no number."""
+    return _sum(tl.where(mask, x, tl.full([], -0.0, x.dtype)), axis)
 
 
 @triton.jit
-def _tridiagonalise(a: tl.tensor, index: tl.tensor, n: tl.constexpr, eps: tl.constexpr) -> tl.tuple:
-    v = (index[:, None] == index[None, :]).to(a.dtype)
+def _transpose(x: tl.tensor) -> tl.tensor:
+    return tl.trans(x, 0, 2, 1)
+
+
+@triton.jit
+def _symmetric(
+    entries: tl.tensor, inside: tl.tensor, row: tl.tensor, column: tl.tensor
+) -> tl.tensor:
+    """Mirrors the lower triangles. The compiler lays out all that follows to suit this load."""
+    lower = tl.load(entries, mask=inside & (row >= column), other=0)
+    return tl.where(row >= column, lower, _transpose(lower))
+
+
+@triton.jit
+def _tridiagonalise(
+    a: tl.tensor, row: tl.tensor, column: tl.tensor, n: tl.constexpr, eps: tl.constexpr
+) -> tl.tuple:
+    """The diagonal, the entries below it, and the product of the reflections, transposed."""
+    v = tl.where(row == column, 1, tl.zeros_like(a))
     for done in range(n - 2):
         i = n - 1 - done
-        x = _column(a, index, i)
-        pivot, tail = _entry(x, index, i - 1), tl.where(index < i - 1, x, 0)
-        rest = tl.sum(tail * tail, 0)
-        if _root(rest) > eps * eps * _SIZE:
-            length = _root(pivot * pivot + rest)
-            beta = tl.where(pivot < 0, length, -length)
-            tau = _divide(beta - pivot, beta)
-            u = tl.where(index == i - 1, 1, _divide(tail, pivot - beta))
-            p = tau * tl.sum(a * u[None, :], 1)
-            p -= 0.5 * tau * tl.sum(p * u, 0) * u
-            a -= u[:, None] * p[None, :] + p[:, None] * u[None, :]
-            v -= tau * tl.sum(v * u[None, :], 1)[:, None] * u[None, :]
-    return _column(a, index, index[:, None]), _column(a, index, index[:, None] + 1), v
+        x = _pick(a, row == i, 1)
+        pivot, tail = _pick(x, column == i - 1, 2), tl.where(column < i - 1, x, 0)
+        rest = _sum(tail * tail, 2)
+        reflects = _root(rest) > eps * eps * _SIZE
+        length = tl.where(reflects, _root(pivot * pivot + rest), 1)
+        beta = tl.where(pivot < 0, length, -length)
+        tau = tl.where(reflects, _divide(beta - pivot, beta), 0)
+        u = tl.where(column == i - 1, 1, _divide(tail, pivot - beta))
+        down = _transpose(u)
+        p = tau * _sum(a * down, 1)
+        p -= 0.5 * tau * _sum(p * u, 2) * u
+        a -= down * p + _transpose(p) * u
+        v -= down * (tau * _sum(v * down, 1))
+    return _pick(a, row == column, 1), _pick(a, row == column + 1, 1), v
 
 
 @triton.jit
@@ -76,63 +101,100 @@ def _sweep(
     d: tl.tensor,
     e: tl.tensor,
     v: tl.tensor,
-    index: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
     top: tl.tensor,
     end: tl.tensor,
+    n: tl.constexpr,
     eps: tl.constexpr,
 ) -> tl.tuple:
-    d0, e0 = _entry(d, index, top), _entry(e, index, top)
-    half = 0.5 * (_entry(d, index, top + 1) - d0)
-    length = _root(half * half + e0 * e0)
+    """One step of each matrix on its own block, from `top` to `end`. That may be empty."""
+    d0, e0 = _pick(d, column == top, 2), _pick(e, column == top, 2)
+    half = 0.5 * (_pick(d, column == top + 1, 2) - d0)
+    length = tl.where(top < end, _root(half * half + e0 * e0), 1)
     shift = d0 - _divide(e0 * e0, half + tl.where(half < 0, -length, length))
-    below, carried = _entry(d, index, end), _column(v, index, end)
-    g, s, c, i = below - shift, 0 * shift + 1, 0 * shift + 1, end - 1
-    while i >= top:
-        di, ei, x = _entry(d, index, i), _entry(e, index, i), _column(v, index, i)
-        f, b = s * ei, c * ei
-        r = _root(f * f + g * g)
-        turns = r > eps * eps * eps * eps * _SIZE / 256
-        length = tl.where(turns, r, 1)
-        s, c = tl.where(turns, _divide(f, length), 0), tl.where(turns, _divide(g, length), 1)
-        t = (di - below) * s + 2 * c * b
-        d = tl.where(index == i + 1, below + s * t, d)
-        e = tl.where((index == i + 1) & (index < end), r, e)
-        v = tl.where(index[None, :] == i + 1, (s * x + c * carried)[:, None], v)
-        below, g, carried, i = di - s * t, c * t - b, c * x - s * carried, i - 1
-    d, e = tl.where(index == top, below, d), tl.where(index == top, g, e)
-    return d, e, tl.where(index[None, :] == top, carried[:, None], v)
+    below = _pick(d, column == end, 2)
+    g, s, c = below - shift, tl.full(d0.shape, 1, d.dtype), tl.full(d0.shape, 1, d.dtype)
+    first, last = tl.min(top), tl.max(tl.where(top < end, end, 0))
+    for i in tl.static_range(n - 2, -1, -1):
+        if (first <= i) & (i < last):
+            inside, here = (top <= i) & (i < end), tl.full(top.shape, i, tl.int32)
+            di, ei = tl.gather(d, here, 2), tl.gather(e, here, 2)
+            f, b = s * ei, c * ei
+            r = _root(tl.where(inside, f * f + g * g, 1))
+            turns = inside & (r > eps * eps * eps * eps * _SIZE / 256)
+            length = tl.where(turns, r, 1)
+            sine = tl.where(turns, _divide(f, length), 0)
+            cosine = tl.where(turns, _divide(g, length), 1)
+            t = (di - below) * sine + 2 * cosine * b
+            d = tl.where(inside & (column == i + 1), below + sine * t, d)
+            e = tl.where(inside & (column == i + 1) & (column < end), r, e)
+            x, y = _pick(v, row == i, 1), _pick(v, row == i + 1, 1)
+            v = tl.where(row == i + 1, (sine * x + cosine * y), v)
+            v = tl.where(row == i, (cosine * x - sine * y), v)
+            below, g = tl.where(inside, di - sine * t, below), tl.where(inside, cosine * t - b, g)
+            s, c = tl.where(inside, sine, s), cosine
+    return tl.where(column == top, below, d), tl.where(column == top, g, e), v
 
 
 @triton.jit
+def _diagonalise(
+    d: tl.tensor,
+    e: tl.tensor,
+    v: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    n: tl.constexpr,
+    eps: tl.constexpr,
+) -> tl.tuple:
+    first, sweeps = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    following = tl.broadcast_to(tl.minimum(column + 1, n - 1), d.shape)
+    while (first < n) & (sweeps < 30 * n):
+        size = tl.abs(d) + tl.abs(tl.gather(d, following, 2))
+        coupled = tl.abs(e) > 0.25 * eps * size + eps * eps * _SIZE
+        e = tl.where(coupled, e, 0)
+        top = tl.min(tl.where(coupled, column, 32), 2, keep_dims=True)
+        end = tl.min(tl.where(coupled | (column < top), n - 1, column), 2, keep_dims=True)
+        d, e, v = _sweep(d, e, v, row, column, top, end, n, eps)
+        first, sweeps = tl.min(top), sweeps + 1
+    return d, v
+
+
+@triton.jit(do_not_specialize=["matrices", "good", "values", "vectors", "count"])
 def eigh_kernel(
     matrices: tl.tensor,
+    good: tl.tensor,
     values: tl.tensor,
     vectors: tl.tensor,
+    count: tl.tensor,
     n: tl.constexpr,
     padded: tl.constexpr,
+    batch: tl.constexpr,
     eps: tl.constexpr,
 ) -> None:
-    matrix, index = tl.program_id(0).to(tl.int64), tl.arange(0, padded)
-    row, column = index[:, None], index[None, :]
-    inside = (row < n) & (column < n)
-    lower = tl.maximum(row, column) * n + tl.minimum(row, column)
-    a = tl.load(matrices + matrix * n * n + lower, mask=inside, other=0)
-    unit = tl.max(tl.max(tl.abs(a), 1), 0)
+    matrix = tl.program_id(0).to(tl.int64) * batch + tl.arange(0, batch)[:, None, None]
+    row, column = tl.arange(0, padded)[None, :, None], tl.arange(0, padded)[None, None, :]
+    entries = (matrix < count) & (column < n)
+    start, inside = matrix * n * n, (row < n) & entries
+    own = matrices + start + row * n + column
+    a = _symmetric(own, inside, row, column)
+    unit = tl.max(tl.max(tl.abs(a), 1, keep_dims=True), 2, keep_dims=True)
     unit = tl.where(unit > 0, unit, 1)
-    d, e, v = _tridiagonalise(_divide(a, unit) * _SIZE, index, n, eps)
+    d, e, v = _tridiagonalise(_divide(a, unit) * _SIZE, row, column, n, eps)
+    d, v = _diagonalise(d, e, v, row, column, n, eps)
 
-    top, sweeps = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
-    while (top < n) & (sweeps < 30 * n):
-        following = tl.sum(tl.where(column == row + 1, d[None, :], 0), 1)
-        coupled = tl.abs(e) > 0.25 * eps * (tl.abs(d) + tl.abs(following)) + eps * eps * _SIZE
-        e = tl.where(coupled, e, 0)
-        top = tl.min(tl.where(coupled, index, n), 0)
-        if top < n:
-            end = tl.min(tl.where(coupled | (index < top), n - 1, index), 0)
-            d, e, v = _sweep(d, e, v, index, top, end, eps)
-        sweeps += 1
+    # The test and the signs are those of `checked`.
+    x = tl.where(entries, _divide(tl.full(d.shape, 1, d.dtype), column.to(d.dtype) + _PI), 0)
+    columns, y = _transpose(v), _transpose(_sum(v * _transpose(x), 1))
+    image = _sum(_divide(_symmetric(own, inside, row, column), unit) * _SIZE * y, 1)
+    residual, drift = image - _sum(v * _transpose(d * x), 1), _sum(columns * y, 1) - x
+    size = tl.max(tl.abs(d), 2, keep_dims=True)
+    passes = (tl.abs(residual) <= 16 * n * eps * size) & (tl.abs(drift) <= 16 * n * eps)
+    tl.store(good + matrix, tl.min(passes.to(tl.int32), 2, keep_dims=True), mask=matrix < count)
+    columns = tl.where((_sum(columns * _transpose(x), 1) < 0), -columns, columns)
 
-    before = (d[None, :] < d[:, None]) | ((d[None, :] == d[:, None]) & (column < row))
-    place = tl.sum((before & inside).to(tl.int32), 1)
-    tl.store(values + matrix * n + place, d * (1 / _SIZE) * unit, mask=index < n)
-    tl.store(vectors + matrix * n * n + row * n + place[None, :], v, mask=inside)
+    others = _transpose(d)
+    before = (others < d) | ((others == d) & (row < column))
+    place = _sum((before & inside).to(tl.int32), 1)
+    tl.store(values + matrix * n + place, d * (1 / _SIZE) * unit, mask=entries)
+    tl.store(vectors + start + row * n + place, columns, mask=inside)
