@@ -12,11 +12,13 @@ from .transforms import (
     Accumulate,
     Add,
     Aggregate,
+    AllGather,
     AllReduce,
     Diagonalize,
     Grad,
     Init,
     Jac,
+    Jacobians,
     OrderedSet,
     Scale,
     Select,
@@ -26,7 +28,6 @@ from .transforms import (
 )
 from .transforms._aggregate import Aggregator
 from .transforms._distributed.agreement import Weight, as_weights
-from .transforms._distributed.gather import Gather
 from .transforms._distributed.ranks import Group
 from .transforms._errors import warn
 from .transforms._keys import Keys, KeySet, as_keys, describe
@@ -225,10 +226,32 @@ def _step(
             "if they are samples, or losses.unbind() if they are tasks."
         )
     weight = vectors[0].shape[batch_dim] if weight is None else weight
-    rows = Gather(group, losses, jac.inputs, _rank_weights(weight, losses, group))
+    gather = AllGather(group, weight=_rank_weights(weight, losses, group))
     if any(loss.numel() for loss in losses):
-        rows = rows << jac << Diagonalize(losses) << Init(losses)
-    return Accumulate() << AllReduce(group) << aggregate << rows
+        rows = jac << Diagonalize(losses) << Init(losses)
+    else:
+        rows = _NoRows(jac)
+    return Accumulate() << aggregate << gather << rows
+
+
+class _NoRows(Transform):
+    """What `jac` would give on a rank that has no sample, which `Diagonalize` refuses."""
+
+    gives = Jacobians
+
+    def __init__(self, jac: Jac) -> None:
+        self._jac = jac
+
+    def check_keys(self, keys: Iterable[Tensor]) -> KeySet:
+        return OrderedSet(self._jac.inputs)
+
+    def apply(self, values: object) -> Jacobians:
+        rows = Jacobians._of(dict.fromkeys(self._jac.inputs), 0)
+        rows._shapes = tuple(loss.shape for loss in self._jac.outputs)
+        return rows
+
+    def _graph_roots(self) -> KeySet:
+        return self._jac.outputs
 
 
 def _rank_weights(weight: Weight | None, losses: KeySet, group: Group | None) -> Any:

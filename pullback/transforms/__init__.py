@@ -4,6 +4,7 @@ from ._aggregate import Aggregate
 from ._base import Composition, Conjunction, Transform
 from ._bridge import differentiable
 from ._differentiate import Grad, Jac
+from ._distributed.all_gather import AllGather
 from ._distributed.all_reduce import AllReduce
 from ._ends import Accumulate, Diagonalize, Init
 from ._errors import PathWarning, RequirementError
@@ -20,6 +21,7 @@ __all__ = [
     "Accumulate",
     "Add",
     "Aggregate",
+    "AllGather",
     "AllReduce",
     "Clip",
     "Composition",

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeAlias
 
@@ -11,11 +10,11 @@ from torch import Tensor
 from ..aggregators._resolve import resolve
 from ._base import Transform
 from ._distributed.ranks import several_ranks
+from ._distributed.seeds import is_shared, seeded_alike
 from ._errors import warn
 from ._keys import Keys, KeySet, as_keys, require_keys
 from ._ordered_set import OrderedSet
 from ._rows.memory import require_memory
-from ._run import running
 from ._values import Gradients, Jacobians
 
 Aggregator: TypeAlias = str | Callable[[Tensor], Tensor]
@@ -53,21 +52,15 @@ class Aggregate(Transform):
         return OrderedSet(self._keys)
 
     def apply(self, values: Jacobians) -> Gradients:
-        if not several_ranks():
-            return self._aggregated(values)
-        with running() as run:
-            seeds = run.shared_seeds
-        if seeds:
-            seeds[-1] += 1
-            with _seeded(seeds[-1], {key.device for key in values}):
-                return self._aggregated(values)
-        if self._aggregator.reads != "count":
+        if several_ranks() and not is_shared(values) and self._aggregator.reads != "count":
             warn(
                 f"{self} sees only this rank's rows, and averaging its result over ranks, as "
                 "DistributedDataParallel does, gives another update than one process would take. "
-                "Pass process_group= to the recipe or, for task rows, put AllReduce() before this."
+                "Put AllReduce() before this for task rows, or AllGather() for per-sample rows. A "
+                "recipe does that when it is given process_group=."
             )
-        return self._aggregated(values)
+        with seeded_alike(values):
+            return self._aggregated(values)
 
     def _aggregated(self, values: Jacobians) -> Gradients:
         values = values._with({key: values._entries[key] for key in self._keys})
@@ -105,17 +98,6 @@ class Aggregate(Transform):
 
     def _stage_notes(self, diagonal: KeySet) -> str:
         return _READS[self._aggregator.reads]
-
-
-@contextmanager
-def _seeded(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
-    """Seeds torch's generators for a while, and then puts each rank's own streams back."""
-    gpus = [device.index for device in devices if device.type == "cuda"]
-    with torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(seed)
-        for index in gpus:
-            torch.cuda.default_generators[index].manual_seed(seed)
-        yield
 
 
 def _as_real(rows: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor, nn
 
 from . import _views
+from ._distributed.seeds import seeded_alike
 from ._drawing import Destination, Drawing
 from ._errors import RequirementError
 from ._execute import apply_foreign, execute
@@ -135,9 +136,21 @@ class Transform(ABC):
         return in_order(self.check_keys(OrderedSet(given[0])), given[0], self)
 
     def _values_after(self, given: Sequence[Values], keys: KeySet) -> Values:
+        before = given[0]
         if self._ours:
-            return cast(Values, self.apply(given[0]))
-        return apply_foreign(self, given[0], keys)
+            after = as_values(self.apply(before))
+        else:
+            with seeded_alike(before):
+                after = apply_foreign(self, before, keys)
+        # What is known of the values outlives a stage that builds its result anew.
+        if before and after._seeds is None:
+            after._seeds = before._seeds
+        if isinstance(after, Jacobians) and not after._shapes:
+            if isinstance(before, Jacobians):
+                after._shapes, after._of_vectors = before._shapes, before._of_vectors
+            else:
+                after._shapes = tuple(key.shape for key in self._diagonal_after(OrderedSet()))
+        return after
 
     def _needed_keys(self) -> KeySet | None:
         """The keys that it must be given, if it names them."""
@@ -249,7 +262,10 @@ class Join(Composite):
         return [f"{self._caption()}([", *items[1:], "])"]
 
     def _template(self, given: Sequence[Values]) -> Values:
-        """A branch's value that has the kind and the number of rows of all."""
+        """A branch's value that has the kind and the number of rows of all.
+
+        The ranks share it only if they share all.
+        """
         filled = [value for value in given if value]
         counts = sorted({value.n_rows for value in filled if isinstance(value, Jacobians)})
         if len(counts) > 1:
@@ -257,7 +273,7 @@ class Join(Composite):
                 f"The branches of {self._caption()} give Jacobians with different numbers of rows, "
                 f"{counts}: aggregate each before joining them."
             )
-        return (filled or given)[0]
+        return min(filled or given, key=lambda value: value._seeds is not None)
 
 
 class Conjunction(Join):

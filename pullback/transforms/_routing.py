@@ -47,7 +47,9 @@ class Stack(Join):
             if any(value._entries.get(key) is not None for value in given):
                 rows = [value[key] if key in value else torch.zeros_like(key) for value in given]
                 entries[key] = Dense(torch.stack(rows))
-        return Jacobians._of(entries, len(given))
+        stacked = Jacobians._of(entries, len(given))
+        stacked._seeds = self._template(given)._seeds
+        return stacked
 
 
 class Add(Join):

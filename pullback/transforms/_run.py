@@ -10,10 +10,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._precision import without_autocast
-from ._autograd.accumulate import accumulate
 from ._autograd.graph import Edge, Graph, kind
 from ._autograd.internals import Node, Unavailable, release, saved
-from ._distributed.wrappers import ddp_expectations
+from ._distributed.wrappers import accumulate_under_ddp
 
 _current: ContextVar[Run | None] = ContextVar("pullback_run", default=None)
 _TABLES = ("EmbeddingBackward0", "EmbeddingBagBackward0")
@@ -36,10 +35,8 @@ class Run:
         self.traversals: list[Traversal] = []
         self.captured: set[Tensor] = outer.captured if outer else set()
         """The non-leaf keys whose tensor hooks have already run."""
-        self.shared_seeds: list[int] = outer.shared_seeds if outer else []
-        """A number that all ranks have agreed on, for each stage that has joined them."""
         self.is_sparse: dict[Tensor, bool] = outer.is_sparse if outer else {}
-        """The layouts of gradients that the ranks have agreed on."""
+        """For each key that the ranks have joined, the layout that they have agreed on."""
         self._graph: Graph | None = outer._graph if outer else None
 
     def graph(self, roots: Collection[Tensor]) -> Graph:
@@ -61,7 +58,7 @@ class Run:
         for key, sparse in (dict.fromkeys(_sparse_tables(graph), True) | self.is_sparse).items():
             if sparse and key in totals:
                 totals[key] = totals[key].to_sparse(1)
-        accumulate(totals, self.create_graph, *ddp_expectations(graph, totals))
+        accumulate_under_ddp(totals, self.create_graph, graph, joined=self.is_sparse)
         _release(graph, self.traversals)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._precision import without_autocast, working
+from ._distributed.gathered import combine_gathered, fetch_gramians
 from ._errors import RequirementError
 from ._keys import describe
 from ._rows.base import Dense, Rows, joint_gramian
@@ -25,6 +26,8 @@ class Cotangents(Mapping[Tensor, Tensor], Generic[Entry]):
 
     _entries: dict[Tensor, Entry | None]
     _lent: dict[Tensor, Tensor] | None = None
+    _seeds: Iterator[int] | None = None
+    """Numbers that all ranks know, once they have joined these values."""
 
     def _tensor(self, key: Tensor) -> Tensor:
         raise NotImplementedError
@@ -116,6 +119,8 @@ class Jacobians(Cotangents[Rows]):
 
     _of_vectors = False
     """Whether some rows stand for the entries of one tensor, which may be samples."""
+    _shapes: tuple[tuple[int, ...], ...] = ()
+    """The shapes of the losses that the rows stand for, if `Diagonalize` made them."""
     _reports: tuple[tuple[frozenset[Tensor], Tensor], ...] = ()
     """An `Aggregate` of exactly these keys writes its weights into that tensor."""
 
@@ -145,6 +150,7 @@ class Jacobians(Cotangents[Rows]):
         """
         require_gramian_memory(self._count, next(iter(self), None))
         with without_autocast():
+            fetch_gramians(self._entries.values())
             total = joint_gramian([rows for rows in self._entries.values() if rows])
         if total is None:
             device = next((key.device for key in self), None)
@@ -166,16 +172,22 @@ class Jacobians(Cotangents[Rows]):
         """The sum of the rows, each times its weight."""
         weights = self._per_row(weights, "combine")
         cast: dict[tuple[torch.dtype, torch.device], Tensor] = {}
-        entries: dict[Tensor, Tensor | None] = dict.fromkeys(self._entries)
+        present = {key: rows for key, rows in self._entries.items() if rows is not None}
+
+        def own_terms(key: Tensor) -> Tensor:
+            dtype, device = like = key.dtype, present[key].device
+            if like not in cast:
+                cast[like] = narrowed(weights, dtype).to(device).contiguous()
+            return present[key].combine(cast[like])
+
+        combined = Gradients._of(dict.fromkeys(self._entries))
         with without_autocast():
-            for key, rows in self._entries.items():
-                if rows is not None:
-                    dtype, device = like = key.dtype, rows.device
-                    if like not in cast:
-                        cast[like] = narrowed(weights, dtype).to(device).contiguous()
-                    summed = rows.combine(cast[like])
-                    entries[key] = summed if summed.dtype is dtype else summed.to(dtype)
-        return Gradients._of(entries)
+            joint = combine_gathered(present, own_terms)
+            for key in present:
+                total = joint[key] if key in joint else own_terms(key)
+                combined._entries[key] = total if total.dtype is key.dtype else total.to(key.dtype)
+        combined._seeds = self._seeds
+        return combined
 
     def _tensor(self, key: Tensor) -> Tensor:
         rows = self._entries[key]

@@ -9,35 +9,51 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.testing import assert_close
 
-from pullback.transforms import AllReduce
-from tests.distributed.scenarios import RANKS, SCENARIOS
+from pullback.transforms import Aggregate, AllGather, AllReduce, Clip
+from tests.distributed.common import Net, clipped, mixed_losses, task_losses, whole_rows
+from tests.distributed.launch import SCENARIOS
+from tests.reference import as_matrix, rows_of, upgrad
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+NO_NCCL = pytest.mark.skipif(
+    not torch.cuda.is_available() or not dist.is_nccl_available(), reason="needs a GPU and NCCL"
+)
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    command = sys.executable, "-m", "tests.distributed.scenarios"
-    ranks = [
-        subprocess.Popen([*command, str(rank), folder], cwd=ROOT, env=LOOPBACK)
-        for rank in range(RANKS)
-    ]
-    try:
-        assert [process.wait(timeout=240) for process in ranks] == [0] * RANKS
-    finally:
-        for process in ranks:
-            process.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
+def results(tmp_path_factory, pytestconfig):
+    folder, device = tmp_path_factory.mktemp("ranks"), pytestconfig.getoption("--default-device")
+    command = sys.executable, "-m", "tests.distributed.launch", folder, device or "cpu"
+    subprocess.run(command, cwd=ROOT, env=LOOPBACK, check=True, timeout=400)
+    return {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_scenario(name, results):
-    survivors = results[::2] if name == "a_rank_dies" else results
-    outcomes = [found.get(name, "not run, as an earlier one failed") for found in survivors]
+@pytest.mark.parametrize(("ranks", "name"), [(n, name) for n in SCENARIOS for name in SCENARIOS[n]])
+def test_scenario(ranks, name, results):
+    survivors = [rank for rank in range(ranks) if rank != 1 or "dies" not in name]
+    found = [results[f"{rank}-of-{ranks}"] for rank in survivors]
+    outcomes = [own.get(name, "not run, as an earlier one failed") for own in found]
     assert set(outcomes) == {"passed"}, "\n".join(outcomes)
+
+
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=NO_NCCL)])
+def test_a_group_of_one_rank(backend, float64, tmp_path, monkeypatch, request):
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(variable, LOOPBACK["GLOO_SOCKET_IFNAME"])
+    dist.init_process_group(backend, (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    request.addfinalizer(dist.destroy_process_group)
+    with torch.device("cuda" if backend == "nccl" else "cpu"):
+        net, tokens = Net(), torch.randint(40, (5, 2))
+        for join, losses in {AllReduce: task_losses, AllGather: mixed_losses}.items():
+            matrix = clipped(whole_rows(net, [tokens], losses), 2)
+            rows = (Clip(2) << join() << rows_of(losses(net(tokens)), net, batch_dim=0))({})
+            update = Aggregate("upgrad", net)(rows)
+            assert_close(as_matrix(g[None] for g in update.values())[0], upgrad(matrix))
+            assert_close(as_matrix(rows.values()), matrix)
 
 
 def test_the_example_runs_under_torchrun():
@@ -52,9 +68,10 @@ def test_the_example_runs_under_torchrun():
     assert float(done.stdout.split()[-1]) < 1e-6
 
 
-def test_without_a_process_group_the_error_says_what_to_call():
+@pytest.mark.parametrize("join", [AllReduce, AllGather])
+def test_without_a_process_group_the_error_says_what_to_call(join):
     x = torch.ones(1)
     with pytest.raises(RuntimeError, match="init_process_group"):
-        AllReduce()({x: x})
+        join()({x: x[None]})
     with pytest.raises(ValueError, match="not negative"):
-        AllReduce(weight=-1)
+        join(weight=-1)

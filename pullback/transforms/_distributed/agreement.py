@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._errors import RequirementError, warn
 from .._keys import describe
@@ -34,10 +35,12 @@ def shares(weights: Sequence[Sequence[float]]) -> Tensor:
     return (table / table.sum(0)).nan_to_num(0)
 
 
-def meet(ranks: Ranks, keys: Sequence[Tensor], letter: Letter, agreed: object) -> list[Letter]:
-    """Every rank's letter, once they are seen to hold the same keys and the same `agreed`.
+def meet(
+    ranks: Ranks, keys: Sequence[Tensor], letter: Letter, agreed: object
+) -> tuple[Iterator[int], list[Letter]]:
+    """Seeds that the ranks share, and the letter of each. They must hold the same `agreed`.
 
-    They also settle on a seed for this call's aggregators, and on which gradients are sparse.
+    They must also hold the same keys, and they settle on which gradients are sparse.
     """
     with running() as run:
         if run.create_graph:
@@ -48,7 +51,7 @@ def meet(ranks: Ranks, keys: Sequence[Tensor], letter: Letter, agreed: object) -
         seed = int(torch.randint(2**31, (), device="cpu"))
         layouts = run.local_layouts()
         own = (agreed, [*map(spec_of, keys)]), _marks(keys), [*map(layouts.get, keys)], seed, letter
-        shapes, marks, sparse, seeds, letters = zip(*ranks.exchange(own), strict=True)
+        shapes, marks, sparse, seeds, letters = zip(*ranks.exchange("keys", own), strict=True)
         if differing := [rank for rank, shape in enumerate(shapes) if shape != shapes[0]]:
             raise RequirementError(
                 f"Ranks 0 and {differing[0]} differ in their losses or their keys. Run the same "
@@ -59,18 +62,17 @@ def meet(ranks: Ranks, keys: Sequence[Tensor], letter: Letter, agreed: object) -
             warn(
                 f"The ranks hold different values of {describe(unlike)}. Start all of them from "
                 "the same parameters, and list those in a fixed order: not as a set, nor by "
-                "leaf_tensors."
+                "leaf_tensors. Join the cotangents of parameters, not of a rank's activations."
             )
-        run.shared_seeds.append(seeds[0])
         for key, *seen in zip(keys, *sparse, strict=True):
             run.is_sparse[key] = True in seen and False not in seen
-    return list(letters)
+    return itertools.count(seeds[0]), list(letters)
 
 
 def _marks(keys: Sequence[Tensor]) -> list[str]:
-    """The first entry of each parameter, as text so that NaN equals itself."""
+    """The first entry of each parameter or computed key, as text so that NaN equals itself."""
     marked: list[Tensor] = [
-        key for key in keys if isinstance(key, torch.nn.Parameter) and key.numel()
+        key for key in keys if (isinstance(key, nn.Parameter) or not key.is_leaf) and key.numel()
     ]
     firsts = [key.detach()[(0,) * key.ndim].to(marked[0].device) for key in marked]
     found = dict(zip(marked, torch.stack(firsts).tolist() if marked else [], strict=True))

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from torch import Tensor
 
+from .._autograd.accumulate import accumulate
 from .._autograd.graph import Graph, kind
-from .._autograd.internals import DDP_NODE, ddp_behind, is_sharded
+from .._autograd.internals import DDP_NODE, Node, ddp_behind, is_sharded
+from .._keys import describe
+from .ranks import several_ranks
 
 _COLLECTIVE = re.compile(r"All_?(Gather|Reduce|to_?All)|Reduce_?Scatter|SyncBatchNorm|c10d", re.I)
+_REDUCED = "pullback.reduced"
 
 
 def refuse_unfit_wrappers(graph: Graph) -> None:
@@ -19,11 +24,9 @@ def refuse_unfit_wrappers(graph: Graph) -> None:
         raise RuntimeError(
             "FSDP frees and reduces parameters during the first backward pass, and a pipeline "
             "needs them unreduced for several. Use DistributedDataParallel or no wrapper, with "
-            "process_group= or AllReduce."
+            "process_group=, AllReduce or AllGather."
         )
-    if DDP_NODE in graph.kinds and any(
-        ddp_behind(node).static_graph for node in graph.children if kind(node) == DDP_NODE
-    ):
+    if any(ddp_behind(node).static_graph for node in _sinks(graph)):
         raise RuntimeError(
             "DistributedDataParallel with static_graph=True allows one backward pass per step, and "
             "a pipeline takes several: leave that option out."
@@ -39,16 +42,47 @@ def refuse_collectives(graph: Graph) -> None:
         )
 
 
-def ddp_expectations(graph: Graph, keys: Collection[Tensor]) -> tuple[set[Tensor], list[Tensor]]:
-    """The parameters that DDP must not hear from, and those outside `keys` that it waits for.
+def accumulate_under_ddp(
+    gradients: dict[Tensor, Tensor], create_graph: bool, graph: Graph, joined: Collection[Tensor]
+) -> None:
+    """`accumulate`, as DDP needs it if there is one. The ranks agree on the keys in `joined`.
 
-    With `find_unused_parameters`, it has already counted those that this rank's forward pass did
-    not use, though another rank may have given them a gradient.
+    With `find_unused_parameters`, DDP waits for every parameter that this rank's forward pass used,
+    and must not hear from the others, though another rank may have given them a gradient. Nor must
+    it hear from any once it has reduced: it would count them as used in the next step.
     """
-    if DDP_NODE not in graph.kinds or not keys:
-        return set(), []
-    sinks = [node for node in graph.children if kind(node) == DDP_NODE]
+    sinks = _sinks(graph) if gradients else []
+    waiting = [node for node in sinks if _REDUCED not in node.metadata]
     wrapped = {p: None for node in sinks for p in ddp_behind(node).parameters()}
-    used = graph.reach((node, 0) for node in sinks)
-    unused = {p for p in wrapped if graph.edge(p) not in used}
-    return unused, [p for p in wrapped if p not in unused and p not in keys]
+    reached = graph.reach((node, 0) for node in waiting)
+    expected = {p: None for node in waiting for p in ddp_behind(node).parameters()}
+    if late := [p for p in wrapped if p in gradients and p not in expected and p not in joined]:
+        raise RuntimeError(
+            "DistributedDataParallel has already reduced the gradients of this forward pass, so "
+            f"the ranks would differ on {describe(late)}. Pass process_group= to each recipe, or "
+            "accumulate everything in one pipeline."
+        )
+    used = {p: None for p in expected if graph.edge(p) in reached}
+    awaited = [p for p in used if p not in gradients]
+    with _undone_on_error([*gradients, *awaited] if several_ranks() else []):
+        accumulate(gradients, create_graph, wrapped.keys() - used.keys(), awaited)
+    for node in waiting:
+        if ddp_behind(node).require_forward_param_sync:  # It is not under no_sync().
+            node.metadata[_REDUCED] = True
+
+
+def _sinks(graph: Graph) -> list[Node]:
+    """The nodes that DDP puts on its outputs, with `find_unused_parameters` or `static_graph`."""
+    return [n for n in graph.children if kind(n) == DDP_NODE] if DDP_NODE in graph.kinds else []
+
+
+@contextmanager
+def _undone_on_error(keys: Collection[Tensor]) -> Iterator[None]:
+    """DDP reduces after `.grad` is written, and raises if a rank has died by then."""
+    before = {key: None if key.grad is None else key.grad.clone() for key in keys}
+    try:
+        yield
+    except RuntimeError:
+        for key, grad in before.items():
+            key.grad = grad
+        raise

@@ -1,104 +1,32 @@
-"""What each rank runs. The reference is always a loop of autograd.grad on the whole batch."""
+"""Scenarios with the recipes."""
 
-import copy
-import itertools
-import json
 import os
-import sys
 import time
-import traceback
-import warnings
-from contextlib import nullcontext
-from datetime import timedelta
-from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel as DDP
 
 import pullback
 from pullback.aggregators import get
 from pullback.transforms import Accumulate, Aggregate, AllReduce, Grad, Init, RequirementError
-from tests.reference import as_matrix, flat_grad, loop_jacobian, rows_of, upgrad
-
-RANKS, TIMEOUT = 3, 30
-SPLITS = {"even": [3, 3, 3], "uneven": [5, 1, 3], "empty": [4, 0, 5]}
-SCENARIOS = {}
-
-
-def scenario(**options):
-    def register(function):
-        for values in itertools.product(*options.values()):
-            name = "-".join([function.__name__, *map(str, values)])
-            SCENARIOS[name] = partial(function, **dict(zip(options, values, strict=True)))
-
-    return register
-
-
-class Net(nn.Module):
-    """Samples whose first token is 0 go through an expert, and the first rank has them all."""
-
-    def __init__(self):
-        super().__init__()
-        self.table, self.conv = nn.Embedding(40, 12), nn.Conv1d(12, 12, 3, padding=1)
-        self.norm, self.expert, self.idle = nn.LayerNorm(12), nn.Linear(12, 12), nn.Linear(2, 2)
-
-    def forward(self, tokens):
-        hidden = self.norm(self.conv(self.table(tokens).mT).mT).tanh()
-        if (chosen := tokens[:, 0] == 0).any():
-            hidden = hidden + chosen[:, None, None] * self.expert(hidden)
-        return (hidden.mean(1) @ self.table.weight.T)[:, :4]
-
-
-def setting(split="even"):
-    """The model, every rank's batch, and this rank's."""
-    tokens = torch.randint(1, 40, (9, 2))
-    tokens[0, 0] = 0
-    batches = tokens.split(SPLITS[split])
-    return Net(), batches, batches[dist.get_rank()]
-
-
-def task_losses(outputs):
-    return [(outputs[:, 0] - 1).square().mean(), (outputs.sum(1) + 2).square().mean()]
-
-
-def sample_losses(outputs):
-    return [outputs.square().sum(1)]
-
-
-def mixed_losses(outputs):
-    return [outputs[:, 0].sin(), outputs[:, 1].square().mean(), outputs[:, 2:].cos()]
-
-
-ROWS = {"tasks": (task_losses, None), "samples": (sample_losses, 0), "mixed": (mixed_losses, 0)}
-
-
-def whole_rows(net, batches, losses, params=None):
-    outputs = torch.cat([net(batch) for batch in batches])
-    return as_matrix(loop_jacobian(losses(outputs), list(params or net.parameters())))
-
-
-def assert_grad(params, expected):
-    found = flat_grad(list(params))
-    assert (found - expected).norm() <= 1e-9 * expected.norm()
-    assert_same_everywhere(found)
-
-
-def assert_same_everywhere(tensor):
-    others = [torch.empty_like(tensor) for _ in range(RANKS)]
-    dist.all_gather(others, tensor)
-    assert all(torch.equal(tensor, other) for other in others)
-
-
-def step(net, batch, rows, aggregator="upgrad", **options):
-    losses, batch_dim = ROWS[rows]
-    options |= {"rank_weight": len(batch)} if batch_dim is None else {"batch_dim": batch_dim}
-    pullback.backward(
-        losses(net(batch)), aggregator, net, process_group=dist.group.WORLD, **options
-    )
+from tests.distributed.common import (
+    RANKS,
+    ROWS,
+    SPLITS,
+    TIMEOUT,
+    Net,
+    assert_grad,
+    assert_same_everywhere,
+    sample_losses,
+    scenario,
+    setting,
+    step,
+    task_losses,
+    whole_rows,
+)
+from tests.reference import as_matrix, flat_grad, rows_of, upgrad
 
 
 @scenario(rows=ROWS, split=SPLITS, reads=["gramian", "matrix", "count"])
@@ -237,67 +165,6 @@ def a_collective_in_the_forward_pass_allows_task_rows_only():
     assert_grad(net.parameters(), expected)
 
 
-@scenario(rows=["tasks", "samples"], find_unused=[False, True], split=["uneven", "empty"])
-def ddp_with_no_sync(rows, find_unused, split):
-    net, batches, batch = setting(split)
-    hooked = []
-    net.expert.weight.register_post_accumulate_grad_hook(hooked.append)
-    if not find_unused:
-        del net.idle
-    expected = upgrad(whole_rows(copy.deepcopy(net), batches, ROWS[rows][0]))
-    wrapped = DDP(net, find_unused_parameters=find_unused)
-    for _ in range(2):
-        wrapped.zero_grad()
-        for count, context in enumerate([wrapped.no_sync, nullcontext, nullcontext], 1):
-            with context():
-                step(wrapped, batch, rows)
-            assert_grad(net.parameters(), count * expected)
-    assert len(hooked) == 6
-
-
-@scenario()
-def ddp_with_an_output_that_no_loss_uses():
-    class Two(nn.ModuleList):
-        def forward(self, x):
-            return [layer(x) for layer in self]
-
-    net, x = Two([nn.Linear(2, 2), nn.Linear(2, 2)]), torch.randn(RANKS, 4, 2)
-    rows = as_matrix(loop_jacobian(task_losses(net(x.flatten(0, 1))[0]), [*net.parameters()]))
-    wrapped = DDP(net, find_unused_parameters=True)
-    for count in (1, 2):
-        losses = task_losses(wrapped(x[dist.get_rank()])[0])
-        pullback.backward(losses, "upgrad", wrapped, process_group=dist.group.WORLD)
-        assert_grad(net.parameters(), count * upgrad(rows))
-
-
-@scenario()
-def ddp_without_a_group_warns_and_stays_synchronised():
-    net, _, batch = setting()
-    wrapped = DDP(net, find_unused_parameters=True)
-    with pytest.warns(UserWarning, match=r"only this rank's rows.*process_group="):
-        pullback.backward(task_losses(wrapped(batch)), "upgrad")
-    assert_same_everywhere(flat_grad(net.parameters()))
-
-
-@scenario()
-def ddp_with_a_static_graph_is_refused():
-    wrapped = DDP(nn.Linear(2, 2), static_graph=True)
-    with pytest.raises(RuntimeError, match="static_graph"):
-        step(wrapped, torch.ones(3, 2), "tasks")
-
-
-@scenario(nested=[False, True], reshard=[False, True], listed=[False, True])
-def fsdp_is_refused(nested, reshard, listed):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    net, mesh = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)), init_device_mesh("cpu", (RANKS,))
-    for module in [*net, net] if nested else [net]:
-        fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
-    with pytest.raises(RuntimeError, match=r"FSDP.*Use DistributedDataParallel"):
-        pullback.backward(task_losses(net(torch.ones(3, 6))), "mean", net if listed else None)
-
-
 @scenario()
 def a_hand_made_pipeline_in_a_subgroup():
     net, batches, batch = setting()
@@ -342,7 +209,7 @@ def misuse_raises_on_every_rank(rows):
 
 @scenario()
 def a_rank_dies():
-    """It must come last. The rank dies after the heads' gradients have been exchanged."""
+    """The rank dies after the heads' gradients have been exchanged."""
     net, _, batch = setting()
     heads, features = [nn.Linear(4, 1), nn.Linear(4, 1)], net(batch)
     params = [*nn.ModuleList([net, *heads]).parameters()]
@@ -360,27 +227,3 @@ def a_rank_dies():
         )
     assert time.monotonic() - start < TIMEOUT + 10
     assert (flat_grad(params) == 1).all()
-
-
-def main(rank, folder):
-    torch.set_default_dtype(torch.float64)
-    torch.set_num_threads(1)
-    timeout = timedelta(seconds=TIMEOUT)
-    dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, RANKS, rank)
-    warnings.simplefilter("error", UserWarning)
-    results = {}
-    for name, function in SCENARIOS.items():
-        torch.manual_seed(0)
-        try:
-            function()
-            results[name] = "passed"
-        except BaseException:
-            results[name] = traceback.format_exc()
-        (folder / f"{rank}.json").write_text(json.dumps(results))
-        if results[name] != "passed":
-            break  # The ranks are no longer in step.
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
