@@ -24,7 +24,7 @@ class Pathwise(Estimator):
 
     def draw(self, site: Site) -> Draw:
         # OneHotCategoricalStraightThrough has an rsample, which is biased.
-        if not site.distribution.has_rsample or site._family:
+        if not site.distribution.has_rsample or site.distribution.has_enumerate_support:
             site._refuse_distribution(self, "a continuous distribution with rsample")
         distribution, shape = site._expanded()
         value = distribution.rsample(shape)

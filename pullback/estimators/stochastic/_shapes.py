@@ -39,7 +39,7 @@ def _spare_axes(batch: torch.Size, shape: torch.Size, batch_ndim: int) -> int:
 
     What is computed from samples never varies over the draws while it is shared along a later axis.
     """
-    if batch[: max(len(batch) - batch_ndim, 0)].numel() > 1:
+    if len(batch) > batch_ndim and batch[: len(batch) - batch_ndim].numel() > 1:
         for count in range(1, len(batch)):
             if batch[-count] != 1:
                 break

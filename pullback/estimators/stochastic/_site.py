@@ -107,8 +107,8 @@ class Site:
 
     def _refuse_distribution(self, estimator: object, fits: str) -> NoReturn:
         other = "Pathwise or " if self.distribution.has_rsample else ""
-        if self._family is not None:
-            other = "Enumerate, GumbelSoftmax or "
+        if self.distribution.has_enumerate_support:
+            other = "Enumerate, GumbelSoftmax or " if self._family else "Enumerate or "
         self.refuse(
             f"{type(estimator).__name__} needs {fits}, not {type(self.distribution).__name__}. "
             f"Use {other}ScoreFunction."

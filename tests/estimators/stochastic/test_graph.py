@@ -147,6 +147,23 @@ class Doubled(Independent):
         return 2 * super().rsample(sample_shape)
 
 
+class Leaky(OneHotCategoricalStraightThrough):
+    def sample(self, sample_shape=()):
+        return super().sample(sample_shape) + (self.probs - self.probs.detach())
+
+
+def test_a_discrete_sample_that_carries_a_gradient_is_not_trusted():
+    x, slopes = leaf(0.3, 0.5), []
+    for kind in (Leaky, OneHotCategoricalStraightThrough):
+        graph = StochasticGraph(20_000)
+        z = graph.sample(kind(logits=x), ScoreFunction())
+        slopes += torch.autograd.grad(graph.cost(z[..., 0]), x)
+        with pytest.raises(ValueError, match=r"Pathwise needs a continuous .* Use Enumerate"):
+            graph.sample(kind(logits=x), Pathwise())
+    exact = torch.autograd.grad(x.softmax(0)[0], x)
+    torch.testing.assert_close(slopes, [*exact] * 2, rtol=0.05, atol=0)
+
+
 def test_a_subclass_that_samples_in_its_own_way_is_not_taken_for_its_base():
     x, graph = leaf(0.3, 0.5), StochasticGraph(4)
     graph.cost(graph.sample(Doubled(Normal(x, 1.0), 1), Pathwise()).sum(-1)).backward()
