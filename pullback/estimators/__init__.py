@@ -1,32 +1,24 @@
 """Gradients through randomness: stochastic differential equations and sampled costs."""
 
 from .sde import BrownianMotion, SdeAdjoint, sdeint, sdeint_adjoint
-from .stochastic import (
-    ARM,
-    REBAR,
-    RELAX,
-    DisARM,
-    Draw,
-    Enumerate,
-    Estimate,
-    Estimator,
-    GumbelRao,
-    GumbelSoftmax,
-    MeasureValued,
-    MovingAverage,
-    Pathwise,
-    ReinMax,
-    ScoreFunction,
-    Site,
-    StochasticGraph,
-    StraightThrough,
-    UnorderedSet,
-    audit,
-    check_estimator,
-    distribution_parameters,
-    has_path,
-    magic_box,
-)
+from .stochastic._antithetic import ARM, DisARM
+from .stochastic._audit import audit
+from .stochastic._baselines import MovingAverage
+from .stochastic._check import check_estimator
+from .stochastic._distributions import distribution_parameters
+from .stochastic._enumerate import Enumerate
+from .stochastic._estimate import Estimate
+from .stochastic._estimator import Draw, Estimator
+from .stochastic._graph import StochasticGraph
+from .stochastic._gumbel import GumbelRao, GumbelSoftmax, ReinMax, StraightThrough
+from .stochastic._has_path import has_path
+from .stochastic._magic_box import magic_box
+from .stochastic._measure_valued import MeasureValued
+from .stochastic._pathwise import Pathwise
+from .stochastic._relax import REBAR, RELAX
+from .stochastic._score_function import ScoreFunction
+from .stochastic._site import Site
+from .stochastic._unordered_set import UnorderedSet
 
 __all__ = [
     "ARM",
