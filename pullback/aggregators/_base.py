@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._precision import without_autocast, working
+from ._options import FixedOptions
 
 Function = Callable[[Tensor], Tensor]
 
 _BLOCK_ENTRIES = 1 << 20
 
 
-class CountAggregator(ABC):
+class CountAggregator(FixedOptions, ABC):
     """Combines the rows with weights that depend on their number alone."""
 
     @abstractmethod
@@ -29,7 +30,7 @@ class CountAggregator(ABC):
             return (weights.to(dtype) @ matrix.to(dtype)).to(matrix.dtype)
 
 
-class GramianAggregator(ABC):
+class GramianAggregator(FixedOptions, ABC):
     """Combines the rows with weights that depend on their inner products."""
 
     @abstractmethod

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ._base import Function, GramianAggregator
 from ._foreign import call_on_gramian, call_on_matrix
-from ._options import Vector, per_row
+from ._options import FixedOptions, Vector, per_row
 from ._stateful import Stateful
 
 
@@ -22,7 +22,7 @@ def _build(kind: str, **options: Any) -> Any:
     return getattr(aggregation, kind)(**options)
 
 
-class _OnMatrix:
+class _OnMatrix(FixedOptions):
     _inner: Function
 
     def __call__(self, matrix: Tensor, /) -> Tensor:

@@ -10,6 +10,22 @@ from torch import Tensor
 Vector = Tensor | Sequence[float]
 
 
+class FixedOptions:
+    """Refuses to assign an option, which torchjd allows and which here would change nothing."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if (
+            name[0] != "_"
+            and name not in ("training", "weighting")
+            and not hasattr(type(self), name)
+        ):
+            raise AttributeError(
+                f"Cannot set {name}, as an aggregator's options are fixed: call get again, or "
+                "change the tensor that it was given in place."
+            )
+        super().__setattr__(name, value)
+
+
 def number(name: str, value: float, *, positive: bool = False, below: float = math.inf) -> float:
     """Return ``value`` as a float in ``[0, below)``, or ``(0, below)`` if ``positive``."""
     if not isinstance(value, Real) or not 0 <= value < below or (positive and value == 0):

@@ -4,11 +4,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ._options import FixedOptions
+
 # Every later release must load every earlier version.
 _VERSION = 1
 
 
-class Stateful(nn.Module):
+class Stateful(nn.Module, FixedOptions):
     """Has the ``state_dict`` ``{"_extra_state": {version, method, steps, tensors}}``.
 
     ``steps`` counts the calls since the state began, and ``tensors`` is empty before the first.

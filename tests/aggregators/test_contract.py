@@ -126,3 +126,9 @@ def test_what_is_not_a_real_matrix_is_refused(case):
 def test_options_are_keyword_only(case):
     with pytest.raises(TypeError, match="argument"):
         BUILT_IN[CASES[case][0]](1)
+
+
+@cases()
+def test_assigning_an_option_is_refused_rather_than_ignored(case):
+    with pytest.raises(AttributeError, match="call get again"):
+        build(case).pref_vector = torch.ones(5)

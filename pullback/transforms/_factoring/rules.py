@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..._precision import working
+from ..._precision import widened, working
 from .._autograd.graph import kind
 from .._autograd.internals import Node, saved
 from .._rows.base import Dense, Rows
@@ -112,9 +112,11 @@ def _table(use: Use) -> Rows | None:
     return Lookup(indices, cotangents, use.operand[0])
 
 
-def _standardised(use: Use, inputs: Tensor, mean: Tensor, inverse_deviation: Tensor) -> Tensor:
+def _standardised(
+    use: Use, inputs: Tensor, mean: Tensor | int, inverse_deviation: Tensor
+) -> Tensor:
     """The cotangents times the standardised input."""
-    centred = inputs.to(working(inputs.dtype)) - mean
+    centred = widened(inputs) - mean
     return use.cotangents * centred.mul_(inverse_deviation).reshape(use.cotangents.shape[1:])
 
 
@@ -123,7 +125,8 @@ def _layer_norm_gain(use: Use) -> Rows | None:
 
 
 def _rms_norm_gain(use: Use) -> Rows | None:
-    return use.summed(use.cotangents * (use.saved("input") * use.saved("result1")))
+    inputs = use.saved("input").reshape(-1, math.prod(use.operand))
+    return use.summed(_standardised(use, inputs, 0, use.saved("result1").reshape(-1, 1)))
 
 
 def _group_norm_gain(use: Use) -> Rows | None:
