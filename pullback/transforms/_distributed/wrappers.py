@@ -52,6 +52,9 @@ def accumulate_under_ddp(
     it hear from any once it has reduced: it would count them as used in the next step.
     """
     sinks = _sinks(graph) if gradients else []
+    if not sinks and not several_ranks():
+        accumulate(gradients, create_graph)
+        return
     waiting = [node for node in sinks if _REDUCED not in node.metadata]
     wrapped = {p: None for node in sinks for p in ddp_behind(node).parameters()}
     reached = graph.reach((node, 0) for node in waiting)
@@ -64,7 +67,7 @@ def accumulate_under_ddp(
         )
     used = {p: None for p in expected if graph.edge(p) in reached}
     awaited = [p for p in used if p not in gradients]
-    with _undone_on_error([*gradients, *awaited] if several_ranks() else []):
+    with _undone_on_error([*gradients, *awaited]):
         accumulate(gradients, create_graph, wrapped.keys() - used.keys(), awaited)
     for node in waiting:
         if ddp_behind(node).require_forward_param_sync:  # It is not under no_sync().
