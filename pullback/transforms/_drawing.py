@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import io
 import itertools
+import math
 import os
 import re
 from collections import defaultdict
@@ -22,7 +23,7 @@ Destination: TypeAlias = str | os.PathLike[str]
 _PICTURES, _TEXT = (".png", ".svg", ".pdf"), ".mmd"
 _COLOURS = ("#dbe9f6", "#fde8c8", "#dff0d8", "#eeeeee")
 _GREY = "#555555"
-_CHARACTER, _LAYER = 0.078, 0.95  # In inches.
+_CHARACTER, _LAYER = 0.078, 0.75  # In inches.
 
 
 class Box(NamedTuple):
@@ -151,13 +152,20 @@ def _layout(
         for near in routes[-1][:2]:  # Captions lie halfway, and need room at both ends.
             lengths[near] = max(lengths[near], int(1.7 * _longest_line(text)))
 
+    # Each goes below its parents, as nearly as its neighbours allow.
     xs = [0.0] * len(layers)
     for layer in range(max(layers, default=0) + 1):
         members = [index for index, own in enumerate(layers) if own == layer]
-        members.sort(key=lambda i: sum(xs[j] for j in above[i]) / max(1, len(above[i])))
+        wanted = {i: sum(xs[j] for j in above[i]) / max(1, len(above[i])) for i in members}
+        members.sort(key=wanted.__getitem__)
         widths = [lengths[index] * _CHARACTER + 0.4 for index in members]
-        for index, width, right in zip(members, widths, itertools.accumulate(widths), strict=True):
-            xs[index] = right - (width + sum(widths)) / 2
+        edge = -math.inf
+        for index, width in zip(members, widths, strict=True):
+            xs[index] = max(wanted[index], edge + width / 2)
+            edge = xs[index] + width / 2
+        crowding = sum(xs[index] - wanted[index] for index in members)
+        for index in members:
+            xs[index] -= crowding / len(members)
     return [(x, layer * _LAYER) for x, layer in zip(xs, layers, strict=True)], routes
 
 

@@ -1,7 +1,10 @@
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from itertools import combinations
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,8 +19,9 @@ if TYPE_CHECKING:
 _MOST_NAMED = 6
 
 
-class Record(NamedTuple):
-    """What a `ConflictMonitor` saw at one step, on the CPU."""
+@dataclass(frozen=True, eq=False)
+class Record:
+    """What a `ConflictMonitor` saw at one step, on the CPU. It is no tuple, so that it can grow."""
 
     step: int
     norms: Tensor
@@ -30,7 +34,7 @@ class ConflictMonitor:
     """For `Tap`: records the rows' norms and cosines, and the weights that `Aggregate` gives them.
 
     Build it once, and put `Tap(monitor)` right before the `Aggregate` of each step's pipeline.
-    `history` has a `(step, norms, cosines, weights)` for each step that it recorded.
+    Each item of `history` has the attributes `step`, `norms`, `cosines` and `weights`.
 
     Args:
         names: One for each row. Beyond six rows, what has no name is summarised, as are the pairs.
@@ -46,10 +50,15 @@ class ConflictMonitor:
     def __init__(self, names: Sequence[str] | None = None, *, every: int = 1) -> None:
         if type(every) is not int or every < 1:
             raise ValueError(f"every must be a positive integer, not {every!r}.")
-        if names is not None and (isinstance(names, str) or len(set(names)) != len(names)):
-            raise ValueError(f"names must be a list with another name for each row, not {names!r}.")
         self.history: list[Record] = []
-        self._names, self._every, self._steps = names and list(names), every, 0
+        self._every, self._steps = every, 0
+        self._names = [] if names is None else [*map(str, names)]
+        labels = [self._names, _pairs(self._names[:_MOST_NAMED])]
+        if isinstance(names, str) or any(len({*map(_loggable, x)}) < len(x) for x in labels):
+            raise ValueError(
+                "names must be a list with a name for each row, which differ in more than "
+                f"punctuation, not {names!r}."
+            )
 
     def __call__(self, rows: Jacobians) -> None:
         if not isinstance(rows, Jacobians):
@@ -67,27 +76,32 @@ class ConflictMonitor:
         self._steps += 1
 
     def scalars(self) -> dict[str, float]:
-        """The latest record as `{name: number}`, which loggers take. Empty before the first."""
-        return self._scalars(self.history[-1]) if self.history else {}
+        """The latest record as `{key: number}`, which loggers take. Empty before the first.
 
-    def _scalars(self, record: Record) -> dict[str, float]:
+        The keys are `norm/a`, `weight/a`, `cosine/a_vs_b` and `conflict/rate`, the share of the
+        pairs whose cosine is negative. In a name, each run of spaces or punctuation becomes `_`.
+        """
+        found = self._numbers(self.history[-1]) if self.history else {}
+        return {f"{what}/{_loggable(label)}": number for (what, label), number in found.items()}
+
+    def _numbers(self, record: Record) -> dict[tuple[str, str], float]:
         count = len(record.norms)
         first, second = torch.triu_indices(count, count, 1, device="cpu")
-        cosines = record.cosines[first, second]
-        series = {"norm": record.norms, "cosine": cosines, "weight": record.weights}
-        found = {"conflicting pairs": float((cosines < 0).double().mean())} if count > 1 else {}
-        names = list(self._names or map(str, range(count)))
+        series = {"norm": record.norms, "cosine": record.cosines[first, second]}
+        if not record.weights.isnan().all():
+            series["weight"] = record.weights
+        names = self._names or [*map(str, range(count))]
+        found: dict[tuple[str, str], float] = {}
         for what, values in series.items():
             if count > _MOST_NAMED and (what == "cosine" or not self._names):
                 labels = ["min", "mean", "max"]
                 values = torch.stack([values.min(), values.mean(), values.max()])
-            elif what == "cosine":
-                labels = [f"{names[i]}, {names[j]}" for i, j in zip(first, second, strict=True)]
             else:
-                labels = names
-            found |= {f"{what}/{n}": x for n, x in zip(labels, values.tolist(), strict=True)}
-        weighted = not record.weights.isnan().all()
-        return {name: x for name, x in found.items() if weighted or not name.startswith("weight/")}
+                labels = _pairs(names) if what == "cosine" else names
+            found |= {(what, n): x for n, x in zip(labels, values.tolist(), strict=True)}
+        if count > 1:
+            found["conflict", "rate"] = float((series["cosine"] < 0).double().mean())
+        return found
 
     def plot(self, path: Destination | None = None) -> Figure:
         """The norms, cosines and weights over the steps. Saved if `path` is given."""
@@ -97,15 +111,15 @@ class ConflictMonitor:
             raise ImportError("Plots need matplotlib: install pullback with its plot extra.")
         from matplotlib.figure import Figure
 
-        curves: dict[str, dict[int, float]] = {}
+        curves: dict[tuple[str, str], dict[int, float]] = {}
         for record in self.history:
-            for name, value in self._scalars(record).items():
+            for name, value in self._numbers(record).items():
                 curves.setdefault(name, {})[record.step] = value
         style = ".-" if len(self.history) < 30 else "-"
         figure = Figure(figsize=(8, 7), layout="constrained")
         panels: Any = figure.subplots(3, 1, sharex=True)
         for what, axes in zip(("norm", "cosine", "weight"), panels, strict=True):
-            own = {n.partition("/")[2]: c for n, c in curves.items() if n.startswith(f"{what}/")}
+            own = {label: curve for (panel, label), curve in curves.items() if panel == what}
             lines = [
                 axes.plot(list(c), list(c.values()), style, linewidth=1)[0] for c in own.values()
             ]
@@ -128,3 +142,12 @@ class ConflictMonitor:
         if path is not None:
             save_figure(figure, path)
         return figure
+
+
+def _pairs(names: Sequence[str]) -> list[str]:
+    return [f"{first} vs {second}" for first, second in combinations(names, 2)]
+
+
+def _loggable(label: str) -> str:
+    """MLflow refuses most punctuation, and Weights & Biases cannot sort by a key with a space."""
+    return re.sub(r"\W+", "_", label)

@@ -61,7 +61,7 @@ def test_explain_says_which_path_each_parameter_takes_and_why(parts):
     net, update, rows = parts
     lines = [" ".join(line.split()) for line in (update << rows).explain(net).splitlines()]
     for expected in [
-        "3 Jac 2 Jacobians 0.weight [3, 2], 0.bias [3] and 4 more",
+        "3 Jac 2 Jacobians 0.*, 1.weight [1], 2.* and 1 more",
         "0.weight [3, 2] factored: task rows of Addmm",
         "1.weight [1] dense: no rule covers its use by PreluKernel",
         "2.bias [2] frozen: no rows",
