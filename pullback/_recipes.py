@@ -18,7 +18,6 @@ from .transforms import (
     Grad,
     Init,
     Jac,
-    Jacobians,
     OrderedSet,
     Scale,
     Select,
@@ -215,9 +214,8 @@ def _step(
     """The whole pipeline. Across ranks, task rows are averaged and per-sample rows gathered."""
     losses = jac.outputs
     vectors = [loss for loss in losses if loss.ndim]
-    rows: Transform
+    rows = jac << Diagonalize(losses) << Init(losses)
     if group is None or not vectors:
-        rows = jac << Diagonalize(losses) << Init(losses)
         weights = _rank_weights(weight, losses, group)
         return Accumulate() << _after_mean(aggregate, group, weights) << rows
     if batch_dim is None:
@@ -227,31 +225,7 @@ def _step(
         )
     weight = vectors[0].shape[batch_dim] if weight is None else weight
     gather = AllGather(group, weight=_rank_weights(weight, losses, group))
-    if any(loss.numel() for loss in losses):
-        rows = jac << Diagonalize(losses) << Init(losses)
-    else:
-        rows = _NoRows(jac)
     return Accumulate() << aggregate << gather << rows
-
-
-class _NoRows(Transform):
-    """What `jac` would give on a rank that has no sample, which `Diagonalize` refuses."""
-
-    gives = Jacobians
-
-    def __init__(self, jac: Jac) -> None:
-        self._jac = jac
-
-    def check_keys(self, keys: Iterable[Tensor]) -> KeySet:
-        return OrderedSet(self._jac.inputs)
-
-    def apply(self, values: object) -> Jacobians:
-        rows = Jacobians._of(dict.fromkeys(self._jac.inputs), 0)
-        rows._shapes = tuple(loss.shape for loss in self._jac.outputs)
-        return rows
-
-    def _graph_roots(self) -> KeySet:
-        return self._jac.outputs
 
 
 def _rank_weights(weight: Weight | None, losses: KeySet, group: Group | None) -> Any:

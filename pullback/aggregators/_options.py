@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ Vector = Tensor | Sequence[float]
 class FixedOptions:
     """Refuses to assign an option, which torchjd allows and which here would change nothing."""
 
-    def __setattr__(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
         if (
             name[0] != "_"
             and name not in ("training", "weighting")

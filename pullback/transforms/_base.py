@@ -145,11 +145,8 @@ class Transform(ABC):
         # What is known of the values outlives a stage that builds its result anew.
         if before and after._seeds is None:
             after._seeds = before._seeds
-        if isinstance(after, Jacobians) and not after._shapes:
-            if isinstance(before, Jacobians):
-                after._shapes, after._of_vectors = before._shapes, before._of_vectors
-            else:
-                after._shapes = tuple(key.shape for key in self._diagonal_after(OrderedSet()))
+        if isinstance(before, Jacobians) and isinstance(after, Jacobians):
+            after._shapes = after._shapes or before._shapes
         return after
 
     def _needed_keys(self) -> KeySet | None:

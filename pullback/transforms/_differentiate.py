@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
+from ._autograd.freeing import Traversal
 from ._autograd.graph import Graph, kind
 from ._autograd.internals import hooks_suspended
 from ._autograd.sweep import Sweeper, sweep
@@ -17,7 +18,7 @@ from ._factoring.jacobian import Batch, Differentiation
 from ._keys import Keys, KeySet, describe
 from ._pullback import Pullback
 from ._rows.base import Dense, Diagonal, Rows
-from ._run import Traversal, running
+from ._run import running
 from ._values import Gradients, Jacobians
 from ._via import as_via, rerouted
 

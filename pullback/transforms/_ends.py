@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._base import Transform
+from ._distributed.ranks import several_ranks
 from ._errors import RequirementError, warn
 from ._keys import Keys, KeySet, as_keys, describe, require_keys
 from ._ordered_set import OrderedSet
@@ -56,7 +57,8 @@ class Diagonalize(Transform):
 
     def __init__(self, keys: Keys) -> None:
         self._keys = as_keys(keys, "The keys of Diagonalize", filled=True, distinct=True)
-        if self._keys and not any(key.numel() for key in self._keys):
+        # One rank of several may have no samples.
+        if self._keys and not any(key.numel() for key in self._keys) and not several_ranks():
             raise ValueError("The keys of Diagonalize are empty tensors: pass at least one scalar.")
         if isinstance(keys, set | frozenset) and len(keys) > 1:
             warn("Diagonalize is given a set, so its rows come in no fixed order: pass a list.")
@@ -70,10 +72,12 @@ class Diagonalize(Transform):
         entries: dict[Tensor, Rows | None] = {}
         for key in self._keys:
             gradient = values._entries[key]
-            entries[key] = None if gradient is None else Diagonal(gradient, offset, count)
+            entries[key] = (
+                Diagonal(gradient, offset, count) if gradient is not None and count else None
+            )
             offset += key.numel()
         rows = Jacobians._of(entries, count)
-        rows._of_vectors = any(key.numel() != 1 for key in self._keys)
+        rows._shapes = tuple(key.shape for key in self._keys)
         return rows
 
     def _needed_keys(self) -> KeySet:

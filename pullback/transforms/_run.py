@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from contextlib import suppress
 from contextvars import ContextVar
-from typing import NamedTuple
 
 from torch import Tensor
 
 from .._precision import without_autocast
-from ._autograd.graph import Edge, Graph, kind
-from ._autograd.internals import Node, Unavailable, release, saved
+from ._autograd.accumulate import sparse_tables
+from ._autograd.freeing import Traversal, release_crossed
+from ._autograd.graph import Graph
 from ._distributed.wrappers import accumulate_under_ddp
 
 _current: ContextVar[Run | None] = ContextVar("pullback_run", default=None)
-_TABLES = ("EmbeddingBackward0", "EmbeddingBagBackward0")
-
-
-class Traversal(NamedTuple):
-    """A stage went from `outputs` to `inputs`, and says whether that part of the graph stays."""
-
-    outputs: Collection[Tensor]
-    inputs: Collection[Tensor]
-    retain: bool
 
 
 class Run:
@@ -48,18 +38,18 @@ class Run:
     def local_layouts(self) -> dict[Tensor, bool]:
         """Whether autograd would give a sparse gradient, for each leaf that this call has seen."""
         graph = self.graph([])
-        return dict.fromkeys(graph.leaves, False) | dict.fromkeys(_sparse_tables(graph), True)
+        return dict.fromkeys(graph.leaves, False) | dict.fromkeys(sparse_tables(graph), True)
 
     def _commit(self) -> None:
         if not self.gradients and not self.traversals:
             return
         graph = self.graph([root for stage in self.traversals for root in stage.outputs])
         totals = _totals(self.gradients)
-        for key, sparse in (dict.fromkeys(_sparse_tables(graph), True) | self.is_sparse).items():
+        for key, sparse in (dict.fromkeys(sparse_tables(graph), True) | self.is_sparse).items():
             if sparse and key in totals:
                 totals[key] = totals[key].to_sparse(1)
         accumulate_under_ddp(totals, self.create_graph, graph, joined=self.is_sparse)
-        _release(graph, self.traversals)
+        release_crossed(graph, self.traversals)
 
 
 class running:
@@ -96,36 +86,3 @@ def _totals(gradients: list[tuple[Tensor, Tensor]]) -> dict[Tensor, Tensor]:
         totals[key] = totals[key] + gradient if key in totals else gradient
     gradients.clear()
     return totals
-
-
-def _sparse_tables(graph: Graph) -> set[Tensor]:
-    """The leaves that autograd gives a sparse gradient: those read only by sparse embeddings."""
-    if graph.kinds.isdisjoint(_TABLES):
-        return set()
-    sparse: set[Node] = set()
-    dense: set[Node] = set()
-    with suppress(Unavailable):
-        for node, children in graph.children.items():
-            is_sparse = kind(node) in _TABLES and saved(node, "sparse")
-            (sparse if is_sparse else dense).update(child for _, (child, _) in children)
-    sparse -= dense
-    return {leaf for leaf, node in graph.leaves.items() if node in sparse}
-
-
-def _release(graph: Graph, traversals: list[Traversal]) -> None:
-    """Frees the nodes that some stage crossed and that none asked to retain."""
-    retained = sum(1 << i for i, stage in enumerate(traversals) if stage.retain)
-    ends: dict[Edge, int] = {}
-    started = dict.fromkeys(graph.children, 0)
-    for i, stage in enumerate(traversals):
-        for edge in graph.edges(stage.inputs):
-            ends[edge] = ends.get(edge, 0) | 1 << i
-        for node, _ in graph.edges(stage.outputs):
-            started[node] |= 1 << i
-    ending = graph.leading_to(ends)
-    for node, children in graph.children.items():
-        for _, (child, _) in children:
-            started[child] |= started[node]
-        crossed = started[node] & ending[node]
-        if crossed and not crossed & retained:
-            release(node)

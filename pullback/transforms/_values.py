@@ -117,8 +117,6 @@ class Jacobians(Cotangents[Rows]):
     tensor([3., 0.])
     """
 
-    _of_vectors = False
-    """Whether some rows stand for the entries of one tensor, which may be samples."""
     _shapes: tuple[tuple[int, ...], ...] = ()
     """The shapes of the losses that the rows stand for, if `Diagonalize` made them."""
     _reports: tuple[tuple[frozenset[Tensor], Tensor], ...] = ()

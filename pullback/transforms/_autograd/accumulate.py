@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .internals import hooks_suspended, owns_storage, post_accumulate_hooks, tensor_hooks
+from .graph import Graph, kind
+from .internals import (
+    Node,
+    Unavailable,
+    hooks_suspended,
+    owns_storage,
+    post_accumulate_hooks,
+    saved,
+    tensor_hooks,
+)
+
+_TABLES = ("EmbeddingBackward0", "EmbeddingBagBackward0")
 
 
 def accumulate(
@@ -38,6 +50,20 @@ def accumulate(
         with hooks_suspended([*hooked, *awaited]), torch.enable_grad():
             root = _Deliver.apply(gradients, *gradients, *awaited)
             torch.autograd.backward(root, root.detach(), create_graph=create_graph)
+
+
+def sparse_tables(graph: Graph) -> set[Tensor]:
+    """The leaves that autograd gives a sparse gradient: those read only by sparse embeddings."""
+    if graph.kinds.isdisjoint(_TABLES):
+        return set()
+    sparse: set[Node] = set()
+    dense: set[Node] = set()
+    with suppress(Unavailable):
+        for node, children in graph.children.items():
+            is_sparse = kind(node) in _TABLES and saved(node, "sparse")
+            (sparse if is_sparse else dense).update(child for _, (child, _) in children)
+    sparse -= dense
+    return {leaf for leaf, node in graph.leaves.items() if node in sparse}
 
 
 class _Deliver(torch.autograd.Function):

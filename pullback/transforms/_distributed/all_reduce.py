@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import math
+
 from torch import Tensor
 
 from .._base import Transform
@@ -35,10 +37,11 @@ class AllReduce(Transform):
         own = rows._per_row(
             self._weight if self._weight.ndim else self._weight.expand(rows.n_rows), "AllReduce"
         )
-        letter = own.tolist(), [bool(entry) for entry in rows._entries.values()], rows._of_vectors
+        samples = not rows._seeds and any(math.prod(shape) != 1 for shape in rows._shapes)
+        letter = own.tolist(), [bool(entry) for entry in rows._entries.values()], samples
         seeds, letters = meet(ranks, keys, letter, type(values).__name__)
-        weights, reached, of_vectors = zip(*letters, strict=True)
-        if any(of_vectors):
+        weights, reached, with_samples = zip(*letters, strict=True)
+        if any(with_samples):
             raise RequirementError(
                 "AllReduce is given the rows of a loss that is not a scalar, and would average one "
                 "rank's sample with another's. For samples, use AllGather in its place. For "

@@ -33,7 +33,11 @@ class Lookup(TokenSum):
     def dense(self) -> Tensor:
         lines, cotangents = self._by_row()
         rows = cotangents.new_zeros(self.count, *self.shape[1:])
-        return rows.scatter_add_(1, lines[..., None].expand_as(cotangents), cotangents)[:, None]
+        # Each of these adds in a fixed order on its own device only, and ranks need the same bits.
+        if rows.is_cpu:
+            return rows.scatter_add_(1, lines[..., None].expand_as(cotangents), cotangents)[:, None]
+        owners = torch.arange(self.count, device=self.device).unsqueeze(1)
+        return rows.index_put_((owners, lines), cotangents, accumulate=True)[:, None]
 
     def combine(self, weights: Tensor) -> Tensor:
         lines, cotangents = self._by_row()
