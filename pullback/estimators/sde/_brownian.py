@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import math
 import operator
 import sys
@@ -14,11 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._precision import without_autocast, working
+from ._normals import normals
 from ._times import MOST_STEPS, as_number
 
 _DEPTH = 36  # A cell is halved this often at most.
 _TICKS = 1 << _DEPTH
-BLOCK_ENTRIES = 2**15
 _CACHED_ENTRIES = 2**20
 
 # A piece of width h has an increment W ~ N(0, h) and a space-time Lévy area H ~ N(0, h / 12). Given
@@ -36,15 +36,17 @@ class BrownianMotion:
     """A seeded Brownian path: `bm(s, t)` is W(t) - W(s), for any s and t and in any order.
 
     Time is cut into cells of width `dt` on both sides of `t0`. Their increments are drawn in
-    blocks, so a step from one edge to the next costs about two `randn` calls. A time inside a cell
+    blocks, so a step from one edge to the next costs little more than `randn`. A time inside a cell
     is reached by halving it with the exact conditional law, up to 36 times, which costs far more:
     give the solver's `dt`.
 
     Args:
         shape: That of an increment.
-        seed: With `shape`, `t0`, `dt` and the type of device it defines the path. None draws one
-            from torch's generator, so `torch.manual_seed` fixes it.
+        seed: With `shape`, `t0` and `dt` it defines the path, in any dtype and on any device. None
+            draws one from torch's generator, so `torch.manual_seed` fixes it.
         dt: The width of a cell. None is 1e-3, the default step of `sdeint`.
+
+    Each argument can be read back as the attribute of its name.
 
     >>> bm = BrownianMotion((2, 3), seed=0, dt=0.1)
     >>> torch.allclose(bm(0.0, 0.25) + bm(0.25, 1.0), bm(0.0, 1.0))
@@ -73,9 +75,8 @@ class BrownianMotion:
         if not example.is_floating_point():
             raise TypeError(f"dtype must be a real floating-point type, not {dtype}.")
         self.dtype, self.device = example.dtype, example.device
-        self._wide = torch.float64 if self.device.type == "cpu" else self._at_least_single()
-        entries = max(1, self.shape.numel())
-        self._block_size = min(256, max(1, BLOCK_ENTRIES // entries))
+        self._wide, entries = working(self.dtype), max(1, self.shape.numel())
+        self._block_size = rows_in_a_block(self.shape, self.device)
         self._most_pieces = min(256, max(4, _CACHED_ENTRIES // (4 * entries)))
         self._blocks: dict[tuple[str, int], tuple[Tensor, Sequence[Tensor]]] = {}
         self._pieces: dict[tuple[int, int], Tensor] = {}
@@ -182,7 +183,8 @@ class BrownianMotion:
         found = self._blocks.get((stream, index))
         if found is None:
             with torch.inference_mode(False):
-                matrix = self._normals(self._block_size, stream, index)
+                first = index * self._block_size
+                matrix = self._normals(range(first, first + self._block_size), stream)
                 matrix *= math.sqrt(self.dt if stream == "W" else self.dt / 12)
                 found = matrix, matrix.to(self.dtype).view(len(matrix), *self.shape).unbind()
             if len(self._blocks) >= 4:
@@ -199,26 +201,22 @@ class BrownianMotion:
         parent = start - offset, 2 * width
         halves = self._pieces.pop(parent, None)
         if halves is None:
-            given = torch.cat([self._piece(*parent), self._normals(2, *parent)])
-            with torch.autocast(self.device.type, enabled=False):
+            given = torch.cat([self._piece(*parent), self._normals(range(2), *parent)])
+            with without_autocast():
                 halves = _halving(self.dt * (2 * width / _TICKS), self._wide, self.device) @ given
             if len(self._pieces) >= self._most_pieces:
                 del self._pieces[next(iter(self._pieces))]
         self._pieces[parent] = halves
         return halves[2:] if offset else halves[:2]
 
-    def _normals(self, rows: int, *key: object) -> Tensor:
-        digest = hashlib.blake2b(repr((self.seed, *key)).encode(), digest_size=16).digest()
-        seed, size = int.from_bytes(digest, "little"), (rows, self.shape.numel())
-        if self.device.type == "cpu":  # torch's generator there keeps 32 bits, and seeds collide.
-            return torch.from_numpy(
-                np.random.Generator(np.random.SFC64(seed)).standard_normal(size)
-            )
-        generator = torch.Generator(self.device).manual_seed(seed % 2**63)
-        return torch.randn(size, generator=generator, dtype=self._wide, device=self.device)
+    def _normals(self, rows: range, *stream: object) -> Tensor:
+        return normals((self.seed, *stream), rows, self.shape.numel(), self._wide, self.device)
 
-    def _at_least_single(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
+
+def rows_in_a_block(shape: torch.Size, device: torch.device) -> int:
+    """How many increments to draw at once: what stays in a CPU's cache, or keeps a GPU busy."""
+    entries = 2**15 if device.type == "cpu" else 2**20
+    return min(256, max(1, entries // max(1, shape.numel())))
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ._brownian import BLOCK_ENTRIES, BrownianMotion
+from ..._precision import working
+from ._brownian import BrownianMotion, rows_in_a_block
 
 
 class Step(NamedTuple):
@@ -27,6 +28,10 @@ class PathNoise:
     """Asks a `BrownianMotion`, or one of torchsde's objects, about any two times."""
 
     def __init__(self, bm: Any, shape: torch.Size, y0: Tensor, rounding: float) -> None:
+        if type(bm) is BrownianMotion and bm.device != y0.device:  # Or each step would be copied.
+            bm = BrownianMotion(
+                bm.shape, seed=bm.seed, t0=bm.t0, dt=bm.dt, dtype=bm.dtype, device=y0.device
+            )
         self._bm, self._rounding, self._dtype, self._device = bm, rounding, y0.dtype, y0.device
         self._spare_channel = tuple(bm.shape) != shape
 
@@ -69,8 +74,10 @@ class GridNoise:
     def __init__(self, grid: NDArray[np.float64], shape: torch.Size, y0: Tensor, seed: int) -> None:
         self._sign = math.copysign(1, grid[-1] - grid[0])
         self._ascending = grid if self._sign > 0 else -grid
-        self._shape, self._dtype, self._device, self._seed = shape, y0.dtype, y0.device, seed
-        self._size = min(256, max(1, BLOCK_ENTRIES // max(1, shape.numel())))
+        self._shape, self._dtype, self._seed = shape, y0.dtype, seed
+        deviations = np.sqrt(np.diff(self._ascending))[:, None]
+        self._deviations = torch.tensor(deviations, dtype=working(y0.dtype), device=y0.device)
+        self._size = rows_in_a_block(shape, y0.device)
         self._blocks: dict[int, Sequence[Tensor]] = {}
 
     def step(self, t: float, end: float, with_area: bool) -> Step:
@@ -92,13 +99,11 @@ class GridNoise:
         if key not in self._blocks:
             if len(self._blocks) >= 4:
                 del self._blocks[next(iter(self._blocks))]
-            widths = np.diff(self._ascending[index * self._size : (index + 1) * self._size + 1])
+            scales = self._deviations[index * self._size : (index + 1) * self._size]
             # Successive seeds, unlike hashed ones, stay apart in the 32 bits that the CPU keeps.
-            generator = torch.Generator(self._device).manual_seed(self._seed + key)
-            dtype = torch.promote_types(self._dtype, torch.float32)
+            generator = torch.Generator(scales.device).manual_seed(self._seed + key)
             with torch.inference_mode(False):
-                size = len(widths), self._shape.numel()
-                block = torch.randn(size, generator=generator, dtype=dtype, device=self._device)
-                block *= block.new_tensor(np.sqrt(widths / 12 if stream else widths)[:, None])
+                block = scales.new_empty(len(scales), self._shape.numel())
+                block.normal_(std=12**-0.5 if stream else 1, generator=generator).mul_(scales)
                 self._blocks[key] = block.to(self._dtype).view(len(block), *self._shape).unbind()
         return self._blocks[key]

@@ -1,8 +1,10 @@
 """The law of the noise, and that it is a function of the seed alone."""
 
+import hashlib
 import itertools
 import math
 import random
+import struct
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 from pullback.estimators import BrownianMotion
-from pullback.estimators.sde import _brownian
+from pullback.estimators.sde import _brownian, _normals
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -50,7 +52,7 @@ def test_increments_and_areas_have_the_brownian_law(name):
 def test_a_wrong_sampler_fails_that_test(fault, monkeypatch):
     right, normals = _brownian._halving, BrownianMotion._normals
     if fault == "shared seeds":
-        monkeypatch.setattr(BrownianMotion, "_normals", lambda bm, n, *key: normals(bm, n, key[1]))
+        monkeypatch.setattr(BrownianMotion, "_normals", lambda bm, rows, *_: normals(bm, rows))
     elif fault == "uniform":
         monkeypatch.setattr(
             BrownianMotion, "_normals", lambda *args: normals(*args).div(2**0.5).erf() * 3**0.5
@@ -95,6 +97,33 @@ def test_the_area_is_that_of_the_path():
     bm = BrownianMotion(50, seed=0, dt=1.0)
     path = torch.stack([bm(0, i / 256) for i in range(257)])
     assert_close(torch.trapezoid(path, dx=1 / 256, dim=0), bm(0, 1, True)[1], rtol=0, atol=5e-3)
+
+
+def cell_by_definition(seed, cell, width):
+    """The generator again, in Python's own integers and floats."""
+    digest = hashlib.blake2b(repr((seed, "W")).encode(), digest_size=8).digest()
+    pairs, halves = (width + 1) // 2, []
+    for place in range(cell * pairs, (cell + 1) * pairs):
+        z = (int.from_bytes(digest, "little") + place * 0x9E3779B97F4A7C15) % 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        halves += struct.unpack("<2i", struct.pack("<Q", z ^ z >> 31))
+    return [
+        math.sqrt(-2 * math.log(abs(u + 0.5) / 2**31)) * wave(math.pi * v / 2**31)
+        for wave in (math.cos, math.sin)
+        for u, v in zip(halves[:pairs], halves[pairs:], strict=True)
+    ][:width]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("numpy_up_to", [0, 2**15])
+def test_the_path_of_a_seed_never_changes(numpy_up_to, dtype, device, monkeypatch):
+    monkeypatch.setattr(_normals, "_NUMPY_UP_TO", numpy_up_to)
+    bm = BrownianMotion(5, seed=7, dt=1.0, dtype=dtype, device=device)
+    for cell in (0, -1, 1000):
+        assert_close(bm(cell, cell + 1), bm(0).new_tensor(cell_by_definition(7, cell, 5)))
+    found = torch.stack(bm(-0.3, 2.6, return_U=True))  # It takes areas and halvings too.
+    assert_close(found[:, 0].tolist(), [0.350659, -0.221382], rtol=0, atol=1e-5)
 
 
 def test_manual_seed_fixes_the_path_in_any_dtype():
