@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,7 @@ from ...transforms._bridge import call_behind
 from ._continuous import Continuous
 from ._discrete import Seeds, by_reversal, from_checkpoints, in_one_graph
 from ._solve import Solve
-from ._tape import Tape, differs, refuse_change
+from ._tape import Tape, refuse_change
 from ._times import State
 from ._totals import Totals, plus
 
@@ -48,7 +49,8 @@ class Record:
     def run(self) -> list[Tensor]:
         """The results of the solve, joined to the graph if there is one."""
         solve = self.solve
-        with solve.bar("sdeint", solve.steps), solve.precision():
+        noting = solve.first_pass() if torch.is_grad_enabled() else nullcontext()
+        with noting, solve.bar("sdeint", solve.steps), solve.precision():
             if self.adjoint == "direct" or not torch.is_grad_enabled():
                 results = solve.results(solve.advance(self.initial, 0, solve.steps))
                 node: Node = results[0].grad_fn
@@ -68,7 +70,7 @@ class Record:
         tape = Tape(self.solve, checkpoints=True)
         with torch.enable_grad(), self.solve.replaying(), self.solve.precision():
             again = tape.record(self.initial)[0]
-        if differs(again, results[0].detach(), again[0]):
+        if tape.differs(again, results[0].detach(), again[0]):
             refuse_change("gives other values")
         if not Graph(results).covers(tape.used):
             refuse_change("uses other tensors")
@@ -131,6 +133,7 @@ class SdeAdjoint(Pullback):
         rows = next(len(g) for g in cotangents if g is not None)
         totals = Totals(tape.used, rows if tape.vmappable else 1, torch.is_grad_enabled())
         with solve.replaying():
+            tape.verify_data(record.initial)
             if self._adjoint == "checkpoint":
                 first = from_checkpoints(tape, seeds, totals)
             elif self._adjoint == "continuous":

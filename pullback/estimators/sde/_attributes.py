@@ -1,10 +1,12 @@
-"""What an SDE and its submodules hold, and how a replay finds it as the forward pass left it."""
+"""What an SDE and its modules hold, and how a replay finds it as the forward pass left it."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -14,8 +16,7 @@ from ...transforms._autograd.internals import attribute_tables
 
 Table = dict[str, Any]
 
-# Not whole numbers, so that a count of evaluations goes on counting.
-_SETTINGS = (Tensor, bool, float, str, type(None))
+_SETTINGS = (Tensor, int, float, str, type(None), nn.Module, FunctionType, MethodType, partial)
 _ABSENT = object()
 
 
@@ -25,41 +26,41 @@ def _items(value: Any) -> list[Any]:
     return list(value) if type(value) in (list, tuple) else [value]
 
 
-def _entries(sde: Any) -> Iterator[tuple[Table, str, Any]]:
-    for owner in sde.modules() if isinstance(sde, nn.Module) else [sde]:
+def _entries(owners: Sequence[Any]) -> Iterator[tuple[Table, str, Any]]:
+    for owner in owners:
         tables = attribute_tables(owner)
         nested = set(map(id, tables))
         for table in tables:
             yield from ((table, name, x) for name, x in table.items() if id(x) not in nested)
 
 
-def tensors_of(sde: Any) -> Iterator[Tensor]:
-    """Parameters, buffers and attributes, also inside a list, tuple or dict."""
-    for _, _, value in _entries(sde):
-        for item in _items(value):
-            if isinstance(item, Tensor) and not nn.parameter.is_lazy(item):
-                yield item
-
-
 class Snapshot:
-    """Which tensors and settings an SDE holds. It copies no values.
+    """Which tensors, settings and functions `owners` hold after a solve. It copies no values.
 
-    A result that the solve did not use is held weakly. It may be the last loss, whose graph holds
-    the last snapshot, and so on without end.
+    It is made before the solve, to tell a whole number that is a setting from a count of
+    evaluations, which must go on counting.
+
+    A computed tensor is held weakly. The tape holds those that the solve used, and another may be
+    the last loss, whose graph holds the last snapshot, and so on without end.
     """
 
-    def __init__(self, sde: Any, used: Collection[Tensor]) -> None:
-        def hold(x: Any) -> Any:
-            weakly = isinstance(x, Tensor) and x.grad_fn is not None and x not in used
-            return weakref.ref(x) if weakly else x
-
+    def __init__(self, owners: Sequence[Any]) -> None:
+        self._owners = owners
+        self._integers = {(id(t), name): x for t, name, x in _entries(owners) if type(x) is int}
         self._held: list[tuple[Table, str, Any, list[Any], list[Any]]] = []
-        for table, name, value in _entries(sde):
+
+    def take(self) -> None:
+        def hold(x: Any) -> Any:
+            return weakref.ref(x) if isinstance(x, Tensor) and not x.is_leaf else x
+
+        for table, name, value in _entries(self._owners):
+            if type(value) is int and value != self._integers.get((id(table), name)):
+                continue
             if isinstance(value, _SETTINGS):
                 self._held.append((table, name, None, [], [hold(value)]))
             elif type(value) in (list, tuple, dict) and value:
                 items = _items(value)
-                if all(isinstance(item, (*_SETTINGS, int)) for item in items):
+                if all(isinstance(item, _SETTINGS) for item in items):
                     keys = list(value) if type(value) is dict else []
                     self._held.append((table, name, type(value), keys, list(map(hold, items))))
 
@@ -85,9 +86,9 @@ class Snapshot:
 
 
 @contextmanager
-def buffers_kept(sde: Any) -> Iterator[None]:
-    """Puts back the values of a module's buffers."""
-    buffers = sde.buffers() if isinstance(sde, nn.Module) else ()
+def buffers_kept(owners: Sequence[Any]) -> Iterator[None]:
+    """Puts back the values of the modules' buffers."""
+    buffers = (x for owner in owners if isinstance(owner, nn.Module) for x in owner.buffers(False))
     kept = [
         (buffer, buffer.detach().clone())
         for buffer in buffers

@@ -16,7 +16,6 @@ vector-Jacobian product of S with a, and that of the KL rate times |h| with its 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,17 +23,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._discrete import Seeds, drift, warn_of_drift
+from ._adaptive import Controller, Tolerance
+from ._discrete import Seeds, check_rebuilt, rebuilding_error
 from ._fields import Fields
 from ._methods import calculus, iterated
 from ._noise import Step
+from ._probes import check_noise_type
 from ._slopes import corrected_move
 from ._solve import Solve
 from ._tape import Tape
-from ._times import Controller, State, Tolerance
+from ._times import State
 from ._totals import Cotangents, Totals
-
-_MOST_DRIFT = 0.1
 
 Shares = tuple[float, float]
 """The parts of h and of w that one evaluation stands for."""
@@ -81,7 +80,7 @@ class Continuous(NamedTuple):
 
     def check(self, solve: Solve, ys: Tensor | Sequence[Tensor]) -> None:
         if solve.fields.ito or self.method == "milstein":
-            solve.check_noise_type("adjoint='continuous'", "the default adjoint", ys)
+            check_noise_type(solve, "adjoint='continuous'", "the default adjoint", ys)
 
     def run(
         self, tape: Tape, seeds: Seeds, totals: Totals, ys: Tensor, initial: State
@@ -94,7 +93,7 @@ class Continuous(NamedTuple):
                 "default adjoint."
             )
         tape.verify_all()
-        stepper, worst = _Stepper(solve, self.method, totals), 0.0
+        stepper, worst = _Stepper(solve, self.method, totals), ys.new_zeros(())
         controller = self.tolerance and Controller(solve.times, self.tolerance, "The adjoint solve")
         a = ys.new_zeros(len(given), *ys.shape[1:]) if seeds.ys is None else seeds.ys[:, -1]
         with totals.isolated(), solve.bar("adjoint", solve.steps):
@@ -107,11 +106,9 @@ class Continuous(NamedTuple):
                 for k in range(len(grid) - 1):
                     y, a = stepper.back(y, a, kl, float(grid[k]), float(grid[k + 1]), True)
                     solve.tick((high - low) / (len(grid) - 1) if controller else 1)
-                error = drift(y, ys[i], ys[i + 1])
-                worst = max(worst, math.inf if math.isnan(error) else error)
+                worst = worst.maximum(rebuilding_error(y, ys[i], ys[i + 1]))
                 a = a if seeds.ys is None else a + seeds.ys[:, i]
-        if worst > _MOST_DRIFT:
-            warn_of_drift("continuous", worst)
+        check_rebuilt("continuous", worst, 0.1)
         return [a]
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._precision import widened
 from ...transforms._errors import warn
 from ._methods import reversible_heun
 from ._solve import Solve, Stretch, detached
@@ -62,8 +63,7 @@ def by_reversal(tape: Tape, seeds: Seeds, totals: Totals, initial: State) -> Cot
             state = _undone(solve, state, low, high)
             start = as_leaves(state if low else initial)
             rows = totals.pull(seeds.pairs(tape.advance(start, low, high), rows), start)
-    if not (error := drift(state[0], initial[0], tape.last[0])) <= 1e-3:
-        warn_of_drift("reversible", error)
+    check_rebuilt("reversible", rebuilding_error(state[0], initial[0], tape.last[0]), 1e-3)
     return rows
 
 
@@ -77,13 +77,15 @@ def _undone(solve: Solve, state: State, low: int, high: int) -> State:
     return state
 
 
-def drift(rebuilt: Tensor, stored: Tensor, origin: Tensor) -> float:
+def rebuilding_error(rebuilt: Tensor, stored: Tensor, origin: Tensor) -> Tensor:
     """The error of a state rebuilt from `origin`, relative to the size of the two."""
-    error, *sizes = (float(x.detach().norm()) for x in (rebuilt - stored, stored, origin))
-    return error / max(*sizes, 1e-30)
+    error, *sizes = (widened(x.detach()).norm() for x in (rebuilt - stored, stored, origin))
+    return torch.div(error, torch.maximum(*sizes).clamp(min=1e-30))
 
 
-def warn_of_drift(adjoint: str, error: float) -> None:
+def check_rebuilt(adjoint: str, worst: Tensor, allowed: float) -> None:
+    if (error := float(worst)) <= allowed:
+        return
     size = f"by {error:.1%}" if error < 10 else "without bound"
     warn(
         f"adjoint={adjoint!r} rebuilds the path backward, and it drifted {size} from the forward "

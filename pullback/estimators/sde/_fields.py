@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..._precision import widened, working
 from ...transforms._autograd.internals import version
 
 NOISE_TYPES = ("diagonal", "scalar", "additive", "general")
@@ -51,11 +52,10 @@ class Fields:
         self.ito = _declared(sde, "sde_type", ("ito", "stratonovich")) == "ito"
         self.by_columns = self.noise_type in ("additive", "general")
         self.logqp, self.seed, self.step = logqp, 0, 0
-        self._methods, self._stale = _methods_of(sde, names or {}, logqp)
-        self._fused = {name for name in _HOLDS if name in self._methods} - self._stale
+        self.methods, self._stale = _methods_of(sde, names or {}, logqp)
+        self._fused = {name for name in _HOLDS if name in self.methods} - self._stale
         self._shape, self._dtype, self._device = y0.shape, y0.dtype, y0.device
         self._time_dtype, self._t = time_dtype, math.nan
-        self._expected: dict[float, Tensor] = {}
         self._generators: Sequence[torch.Generator] = ()
 
     def fit_noise(self, t: float, y: Tensor, given: Sequence[int] | None) -> torch.Size:
@@ -84,8 +84,8 @@ class Fields:
         return self.noise_shape
 
     def _channels(self, t: float, y: Tensor, given: Sequence[int] | None) -> int:
-        if "g" in self._methods or "f_and_g" in self._fused:
-            g = self._call("g", t, y) if "g" in self._methods else self._pair("f_and_g", t, y)[1]
+        if "g" in self.methods or "f_and_g" in self._fused:
+            g = self._call("g", t, y) if "g" in self.methods else self._pair("f_and_g", t, y)[1]
             if not isinstance(g, Tensor) or not g.ndim or g.shape[:-1] != self._shape:
                 self._refuse("g", g, f"[{', '.join([*map(str, self._shape), 'channels'])}]")
             return int(g.shape[-1])
@@ -111,16 +111,16 @@ class Fields:
                 generator.set_state(state)
 
     def f(self, t: float, y: Tensor) -> Tensor:
-        if "f" in self._methods:
+        if "f" in self.methods:
             f = self._call("f", t, y)
-        elif "f_and_g" in self._methods:
+        elif "f_and_g" in self.methods:
             f = self._pair("f_and_g", t, y)[0]
         else:
             f = self._pair("f_and_g_prod", t, y, y.new_zeros(self.noise_shape))[0]
         return self._checked("f", f, self._shape)
 
     def g(self, t: float, y: Tensor) -> Tensor:
-        if "g" in self._methods:
+        if "g" in self.methods:
             return self._checked_g(self._call("g", t, y))
         if not self._has_product():
             return self._checked_g(self._pair("f_and_g", t, y)[1])
@@ -132,7 +132,7 @@ class Fields:
     def g_prod(self, t: float, y: Tensor, w: Tensor) -> Tensor:
         if "g_prod" in self._fused:
             product = self._call("g_prod", t, y, w)
-        elif "g" in self._methods or not self._has_product():
+        elif "g" in self.methods or not self._has_product():
             return self.prod(self.g(t, y), w)
         else:
             product = self._pair("f_and_g_prod", t, y, w)[1]
@@ -140,7 +140,7 @@ class Fields:
 
     def _has_product(self) -> bool:
         """Whether g, which is not defined alone, comes from a product rather than `f_and_g`."""
-        return "g_prod" in self._fused or "f_and_g" not in self._methods
+        return "g_prod" in self._fused or "f_and_g" not in self.methods
 
     def terms(self, t: float, y: Tensor, kl: bool = True) -> tuple[Tensor, Tensor, Rate]:
         """f, g and the rate of the KL term."""
@@ -180,12 +180,6 @@ class Fields:
         """An increment, shaped to multiply g."""
         return w if w.shape == self._spread else w.reshape(self._spread)
 
-    def expect(self, times: list[float]) -> None:
-        """Makes the tensors for some times at once, which is quicker than one by one."""
-        with torch.inference_mode(False):
-            tensors = torch.tensor(times, dtype=self._time_dtype, device=self._device).unbind()
-        self._expected = dict(zip(times, tensors, strict=True))
-
     def forget_time(self) -> None:
         """Drops the tensor that holds t, since one made in inference mode cannot be saved."""
         self._t = math.nan
@@ -197,23 +191,21 @@ class Fields:
             u = (gap / g.masked_fill((g == 0) & (gap == 0), 1)).reshape(*self.batch, size)
         else:
             matrix = g.reshape(*self.batch, size, self.noise_shape[-1])
-            inverse = torch.linalg.pinv(matrix.to(torch.promote_types(y.dtype, torch.float32)))
+            inverse = torch.linalg.pinv(widened(matrix, working(y.dtype)))
             u = (inverse * gap.reshape(*self.batch, 1, size)).sum(-1)
         return (u * u).sum(-1).to(y.dtype) / 2
 
     def _call(self, name: str, t: float, y: Tensor, *w: Tensor) -> Any:
         for generator in self._generators:
             generator.manual_seed(self.seed + 3 * (self.step + 1) + _STREAMS[name])
-        if t != self._t:
-            self._t, time = t, self._expected.get(t)
-            if time is None:
-                time = torch.scalar_tensor(t, dtype=self._time_dtype, device=self._device)
-            self._time = time
+        if t != self._t:  # It is filled on the device, where `torch.tensor` would copy and wait.
+            self._time = torch.scalar_tensor(t, dtype=self._time_dtype, device=self._device)
+            self._t = t
         if self.step > 0:
-            return self._methods[name](self._time, y, *w)
+            return self.methods[name](self._time, y, *w)
         arguments = self._time, y, *w
         versions = list(map(version, arguments))
-        result = self._methods[name](*arguments)
+        result = self.methods[name](*arguments)
         for label, argument, before in zip("tyw", arguments, versions, strict=False):
             if version(argument) != before:
                 raise RuntimeError(

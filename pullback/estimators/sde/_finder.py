@@ -15,7 +15,6 @@ from torch import Tensor
 from ...transforms._autograd.graph import Edge, Graph, edge_of, kind
 from ...transforms._autograd.internals import Node, age, age_now, showing_operands
 from ...transforms._autograd.sweep import vmap_is_wrong
-from ._attributes import tensors_of
 from ._solve import Solve, Stretch, detached
 from ._times import State
 
@@ -24,8 +23,8 @@ class Finder:
     """Runs a solve in short stretches, and notes where their graphs leave the solve.
 
     The graph decides what is used, so nothing that autograd would reach is missed. But it holds
-    edges and not tensors. An edge's tensor is looked for among the SDE's attributes, and else among
-    the operands of a second run. If it is not there either, the search goes on behind it.
+    edges and not tensors. An edge's tensor is looked for among those in reach by name, and else
+    among the operands of a second run. If it is not there either, the search goes on behind it.
     """
 
     def __init__(self, solve: Solve, initial: State) -> None:
@@ -33,7 +32,7 @@ class Finder:
         self.found: dict[Tensor, None] = {}
         self.vmappable = True
         self._solve, self._types = solve, set[type]()
-        self._named = {edge_of(x): x for x in tensors_of(solve.sde) if _has_edge(x)}
+        self._named = {edge_of(x): x for x in solve.reachable().values() if _has_edge(x)}
         self._passed: set[Node] = set()
 
     def advance(self, state: State, low: int, high: int) -> Stretch:
@@ -59,16 +58,15 @@ class Finder:
         return Stretch(detached(stretch.state), ys, kls), edges
 
     def _exits(self, roots: Iterable[Tensor], since: int, seen: set[Node]) -> list[Edge]:
-        until, passed = age_now(), self._passed
+        until, named, passed = age_now(), self._named, self._passed
         pending = [edge_of(root) for root in roots if root.requires_grad]
         exits: dict[Edge, None] = {}
         for edge in pending:  # It grows on the way.
             node = edge[0]
             if node in seen or edge in exits:
                 continue
-            if since <= age(node) <= until or (
-                passed and node in passed and edge not in self._named
-            ):
+            # Each thread counts ages for itself, so an older tensor may seem to be of this stretch.
+            if edge not in named and (since <= age(node) <= until or node in passed):
                 seen.add(node)
                 pending += node.next_functions
             else:

@@ -2,40 +2,28 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, ParamSpec
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...transforms._autograd.internals import is_transformed
 from ...transforms._errors import warn
+from ...transforms._tracing import uncompiled
+from ._adaptive import Tolerance
 from ._adjoint import Record
-from ._attributes import buffers_kept
-from ._brownian import BrownianMotion, fresh_seed
+from ._brownian import fresh_seed
 from ._continuous import Continuous
 from ._fields import Fields
 from ._methods import choose_method
+from ._probes import check_noise_type
 from ._solve import Solve
-from ._times import State, Times, Tolerance
-
-Arguments = ParamSpec("Arguments")
+from ._times import State, Times
 
 
-def _not_compiled(function: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
-    """Keeps `torch.compile` from unrolling a solve. Its own decorator takes seconds to import."""
-
-    @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
-        run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-        return run(*args, **kwargs)
-
-    return call
-
-
-@_not_compiled
+@uncompiled
 def sdeint(
     sde: Any,
     y0: Tensor,
@@ -104,8 +92,6 @@ def sdeint(
     if not isinstance(y0, Tensor) or not y0.is_floating_point():
         got = y0.dtype if isinstance(y0, Tensor) else type(y0).__name__
         raise TypeError(f"y0 must be a real floating-point tensor, not {got}.")
-    if not y0.requires_grad:  # A replay starts from it, and autograd would not see it change.
-        y0 = y0.clone()
     times = Times(ts, dt)
     time_dtype = ts.dtype if isinstance(ts, Tensor) and ts.is_floating_point() else y0.dtype
     fields = Fields(sde, names, logqp, y0, time_dtype)
@@ -129,15 +115,15 @@ def sdeint(
         )
 
     transformed = is_transformed()  # torch.func and forward mode see only plain operations.
-    bm = _path(sde, fields, times, y0, bm, adaptive or adjoint_adaptive)
-    solve = Solve(sde, fields, chosen, times, bm, y0, extra, progress)
+    solve = Solve(sde, fields, chosen, times, y0.device, extra, progress)
+    solve.choose_noise(bm, y0, adaptive or adjoint_adaptive)
     record = Record(solve, adjoint, continuous, _initial(solve, y0, extra_solver_state))
     record.check(adjoint)
     if transformed:
         record.adjoint = "direct"
     else:
         fields.seed = fresh_seed()
-        _check_diffusion(record, [y0])
+        _check_diffusion(record, record.initial[:1])
     solve.plan(record.initial, tolerance if adaptive else None)
     with nullcontext() if transformed else fields.seeded():
         ys, *rest = record.run()
@@ -148,38 +134,25 @@ def sdeint(
     return results if len(results) > 1 else ys
 
 
-def _path(sde: Any, fields: Fields, times: Times, y0: Tensor, bm: Any, adaptive: bool) -> Any:
-    """The Brownian path, or None if fixed steps can draw their own noise."""
-    if bm is not None and not (callable(bm) and hasattr(bm, "shape")):
-        raise TypeError(
-            f"bm must be a BrownianMotion or one of torchsde's, not {type(bm).__name__}."
-        )
-    t0 = times.outputs[0]
-    with buffers_kept(sde), fields.seeded():
-        shape = fields.fit_noise(t0, y0.detach(), None if bm is None else bm.shape)
-    if bm is None and adaptive:
-        return BrownianMotion(shape, t0=t0, dt=times.dt, dtype=y0.dtype, device=y0.device)
-    return bm
-
-
 def _initial(solve: Solve, y0: Tensor, given: Sequence[Tensor] | None) -> State:
-    if given is None or not len(given):
-        return (y0,)
-    with solve.replaying():
-        shapes = [x.shape for x in solve.begin((y0.detach(),))[1:]]
-    if [getattr(x, "shape", None) for x in given] != shapes:
-        raise ValueError(
-            f"extra_solver_state must be what extra=True returned for the same method and logqp: "
-            f"here, tensors of shapes {[list(shape) for shape in shapes]}."
-        )
-    return y0, *given
+    carried = () if given is None else tuple(given)
+    if carried:
+        with solve.replaying():
+            shapes = [x.shape for x in solve.begin((y0.detach(),))[1:]]
+        if [getattr(x, "shape", None) for x in carried] != shapes:
+            raise ValueError(
+                "extra_solver_state must be what extra=True returned for the same method and "
+                f"logqp: here, tensors of shapes {[list(shape) for shape in shapes]}."
+            )
+    # A replay starts from these, and autograd would not see a change in one that needs no grad.
+    return tuple(x if x.requires_grad else x.clone() for x in (y0, *carried))
 
 
 def _check_diffusion(record: Record, ys: Tensor | Sequence[Tensor]) -> None:
     solve = record.solve
     if solve.method.needs_elementwise:
         other = "euler" if solve.fields.ito else "midpoint"
-        solve.check_noise_type(f"method={solve.method.name!r}", f"method={other!r}", ys)
+        check_noise_type(solve, f"method={solve.method.name!r}", f"method={other!r}", ys)
     elif record.adjoint == "continuous" and torch.is_grad_enabled():
         record.continuous.check(solve, ys)
 

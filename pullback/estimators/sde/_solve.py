@@ -5,20 +5,21 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ._adaptive import Controller, Tolerance
 from ._attributes import Snapshot, buffers_kept
-from ._brownian import fresh_seed
+from ._brownian import BrownianMotion, fresh_seed
 from ._fields import Fields
 from ._methods import Method, carry
 from ._noise import GridNoise, PathNoise, Step
-from ._slopes import couples, depends_on_state
-from ._times import Controller, State, Times, Tolerance
+from ._reachable import Versions, reachable
+from ._times import State, Times
 
 
 class Stretch(NamedTuple):
@@ -43,24 +44,38 @@ class Solve:
         fields: Fields,
         method: Method,
         times: Times,
-        bm: Any,
-        y0: Tensor,
+        device: torch.device,
         extra: bool,
         progress: bool,
     ) -> None:
-        self.sde, self.fields, self.method, self.times = sde, fields, method, times
-        self._extra, self._progress, self._device = extra, progress, y0.device
-        self._has_path, self._with_area = bm is not None, method.name == "srk"
-        if bm is not None:
-            self._noise = PathNoise(bm, fields.noise_shape, y0, times.rounding)
-        self.snapshot: Snapshot | None = None
-        self._autocast = _autocast_state(y0.device.type)
+        self._sde, self.fields, self.method, self.times = sde, fields, method, times
+        self._extra, self._progress, self._device = extra, progress, device
+        self._with_area = method.name == "srk"
+        self._owners = reachable(sde, fields.methods).owners
+        self._snapshot, self._versions = Snapshot([]), Versions({})
+        kind = device.type
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self.tick: Callable[[float], object] = _ignore
-        if method.name == "srk" and getattr(bm, "levy_area_approximation", None) == "none":
+
+    def choose_noise(self, bm: Any, y0: Tensor, adaptive: bool) -> None:
+        """Checks `bm`. Without one, fixed steps draw their own noise, and the others a path."""
+        if bm is not None and not (callable(bm) and hasattr(bm, "shape")):
+            raise TypeError(
+                f"bm must be a BrownianMotion or one of torchsde's, not {type(bm).__name__}."
+            )
+        if self._with_area and getattr(bm, "levy_area_approximation", None) == "none":
             raise ValueError(
                 "method='srk' needs the space-time Lévy area, which bm lacks: build it with "
                 "levy_area_approximation='space-time', or use a BrownianMotion."
             )
+        t0, dt = self.times.outputs[0], self.times.dt
+        with self.replaying():
+            shape = self.fields.fit_noise(t0, y0.detach(), None if bm is None else bm.shape)
+        if bm is None and adaptive:
+            bm = BrownianMotion(shape, t0=t0, dt=dt, dtype=y0.dtype, device=y0.device)
+        self._has_path = bm is not None
+        if self._has_path:
+            self._noise = PathNoise(bm, shape, y0, self.times.rounding)
 
     def plan(self, initial: State, tolerance: Tolerance | None) -> None:
         """Fixes the grid. An adaptive solve has a pass of its own for that."""
@@ -100,7 +115,6 @@ class Solve:
         """Takes the steps from `low` up to `high`. At 0, `state` is what `begin` takes."""
         fields, take, landings = self.fields, self.method.step, self.landings
         ys, kls, times = {}, dict[int, Any](), self.grid[low : high + 1].tolist()
-        fields.expect(times)
         if low == 0:
             state, ys[0] = self.begin(state), state[0]
         interval = bisect.bisect_right(landings, low) - 1
@@ -123,31 +137,31 @@ class Solve:
             results.append(torch.stack(kls) if kls else results[0].new_zeros(0, *self.fields.batch))
         return [*results, *(x.clone() for x in whole.state[1:] if self._extra)]
 
-    def check_noise_type(self, needed_by: str, other: str, ys: Tensor | Sequence[Tensor]) -> None:
-        """Checks that g is as its type says, at y0 or, if it is given, at the last state."""
-        t, declared = self.times.outputs[0 if len(ys) == 1 else -1], self.fields.noise_type
-        with self.replaying():
-            if declared == "diagonal" and couples(self.fields, t, ys[-1]):
-                raise ValueError(
-                    f"{needed_by} needs each entry of a diagonal g to depend on that entry of y "
-                    f"alone, but at t={t:g} this g couples them. Use {other}."
-                )
-            if declared == "additive" and depends_on_state(self.fields, t, ys[-1]):
-                raise ValueError(
-                    f"{needed_by} needs an additive g not to depend on y, but at t={t:g} this one "
-                    f"does. Declare general or scalar noise, or use {other}."
-                )
-
     def precision(self) -> AbstractContextManager[Any]:
         """The autocast state of the first pass. Its cache would hide parameters behind casts."""
-        enabled, dtype = self._autocast
-        return torch.autocast(self._device.type, dtype, enabled, cache_enabled=False)
+        enabled = self.autocast is not None
+        return torch.autocast(self._device.type, self.autocast, enabled, cache_enabled=False)
+
+    def reachable(self) -> dict[str, Tensor]:
+        return reachable(self._sde, self.fields.methods).tensors
+
+    @contextmanager
+    def first_pass(self) -> Iterator[None]:
+        """Notes how the pass leaves the SDE, which is how every replay must find it."""
+        snapshot, versions = Snapshot(self._owners), Versions(self.reachable())
+        yield
+        snapshot.take()
+        versions.settle(self.reachable())
+        self._snapshot, self._versions = snapshot, versions
+
+    def changed(self) -> dict[str, Tensor]:
+        """The reachable leaves that have been overwritten or replaced since the first pass."""
+        return self._versions.changed(self.reachable())
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
         """For a pass that must leave no trace, such as a second update of running statistics."""
-        restored = self.snapshot.restored() if self.snapshot else nullcontext()
-        with restored, buffers_kept(self.sde), self.fields.seeded():
+        with self._snapshot.restored(), buffers_kept(self._owners), self.fields.seeded():
             yield
 
     @contextmanager
@@ -170,10 +184,6 @@ class Solve:
 
 def _ignore(_: float) -> None:
     return None
-
-
-def _autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
-    return torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
 
 
 def detached(state: Sequence[Tensor]) -> State:

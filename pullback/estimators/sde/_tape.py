@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...transforms._autograd.graph import Graph
-from ._attributes import Snapshot
+from ...transforms._autograd.internals import showing_operands
 from ._finder import Finder
 from ._solve import Solve, Stretch, detached
 from ._times import State
@@ -59,7 +59,6 @@ class Tape:
                 self.pieces.append(Piece(low, high, start, state[0], _total(parts), first_used))
         self.used, self.vmappable, self.last = list(finder.found), finder.vmappable, state
         self.inputs = list(dict.fromkeys([*(x for x in initial if x.requires_grad), *self.used]))
-        solve.snapshot = Snapshot(solve.sde, finder.found)
         return solve.results(Stretch(state, ys, kls))
 
     def replay(self, piece: Piece, start: State) -> Stretch:
@@ -76,8 +75,8 @@ class Tape:
         when = f"between t={self.solve.grid[piece.low]:g} and t={self.solve.grid[piece.high]:g}"
         with torch.no_grad():
             kl = _total(list(stretch.kls.values()))
-            if differs(stretch.state[0], piece.end, piece.start[0]) or (
-                kl is not None and piece.kl is not None and differs(kl, piece.kl, 0.0)
+            if self.differs(stretch.state[0], piece.end, piece.start[0]) or (
+                kl is not None and piece.kl is not None and self.differs(kl, piece.kl, 0.0)
             ):
                 refuse_change(f"gives other values {when}")
         if piece.first_used:
@@ -90,6 +89,38 @@ class Tape:
         for piece in self.pieces:
             if piece.first_used or piece is self.pieces[-1]:
                 self.replay(piece, as_leaves(piece.start))
+
+    def verify_data(self, initial: State) -> None:
+        """Refuses to read a changed tensor, which the states need not show: a weight may be zero.
+
+        Seeing what is read is slow, so it takes a pass of its own, and only if one has changed.
+        """
+        changed = self.solve.changed()
+        if not changed:
+            return
+        paths, state = {id(x): path for path, x in changed.items()}, initial
+
+        def look(operand: Tensor) -> None:
+            if id(operand) in paths:
+                name, shape = paths[id(operand)].rpartition(".")[2], list(operand.shape)
+                refuse_change(f"reads {name!r}, of shape {shape}, which is not as it was")
+
+        for span in spans(0, self.solve.steps, SHORT):
+            start = as_leaves(state)
+            with showing_operands(look):
+                state = detached(self.advance(start, *span).state)
+
+    def differs(self, again: Tensor, first: Tensor, start: Tensor | float) -> bool:
+        """Whether two runs differ by more than kernels that add in no fixed order explain."""
+        if torch.equal(again, first):
+            return False
+        eps, finite = torch.finfo(first.dtype).eps, first.isfinite()
+        moved, size, error = (
+            float(x.where(finite, 0).abs().max()) for x in (first - start, first, again - first)
+        )
+        # Under autocast, such a kernel may change the last digit of a drift in half precision.
+        share = max(math.sqrt(eps), torch.finfo(self.solve.autocast or first.dtype).eps)
+        return not error <= share * moved + 4 * eps * size
 
 
 def spans(low: int, high: int, length: int) -> list[tuple[int, int]]:
@@ -105,21 +136,10 @@ def _total(kls: Sequence[Tensor]) -> Tensor | None:
     return torch.stack(list(kls)).sum(0) if kls else None
 
 
-def differs(again: Tensor, first: Tensor, start: Tensor | float) -> bool:
-    """Whether two runs differ by more than kernels that add in no fixed order explain."""
-    if torch.equal(again, first):
-        return False
-    eps, finite = torch.finfo(first.dtype).eps, first.isfinite()
-    moved, size, error = (
-        float(x.where(finite, 0).abs().max()) for x in (first - start, first, again - first)
-    )
-    return not error <= math.sqrt(eps) * moved + 4 * eps * size
-
-
 def refuse_change(how: str) -> NoReturn:
     raise RuntimeError(
         f"The SDE has changed since its forward pass: run again, it {how}. A tensor in a closure "
         "may have been replaced, one changed in place or a cache emptied, or it keeps state "
-        "between calls or draws from a generator of its own. Run the backward pass before the "
-        "change, keep a context as an attribute of the SDE, or pass adjoint='direct'."
+        "between calls, uses threads or draws from a generator of its own. Run the backward pass "
+        "before the change, assign a context to an attribute of the SDE, or pass adjoint='direct'."
     )

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import pullback
-from pullback.estimators import SdeAdjoint, sdeint
+from pullback.estimators import BrownianMotion, SdeAdjoint, sdeint
 from pullback.transforms import Accumulate, Grad, Init, Pullback, differentiable
 from tests.estimators.sde.models import (
     ADJOINTS,
@@ -236,6 +237,48 @@ def test_memory_at_ten_times_the_steps(adjoint, most):
         return peak + kept
 
     assert peak(400) <= most * peak(40)
+
+
+class Waits(TorchDispatchMode):
+    """Counts what would stop a GPU: a value read by the host, or a tensor made from its data."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.overloadpacket.__name__
+        self.count += name in ("_local_scalar_dense", "equal", "nonzero", "lift_fresh")
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("with_path", [False, True])
+@pytest.mark.parametrize("adjoint", ADJOINTS)
+def test_fixed_steps_do_not_wait_for_the_device(adjoint, with_path, monkeypatch):
+    monkeypatch.setattr("pullback.estimators.sde._normals._NUMPY_UP_TO", 0)
+    for module in ("_brownian", "_noise"):  # As for a large state.
+        monkeypatch.setattr(f"pullback.estimators.sde.{module}.rows_in_a_block", lambda *_: 1)
+    sde, y0 = Neural(), torch.ones(4, 3)
+    sde.sde_type, method = (
+        ("stratonovich", "reversible_heun") if adjoint == "reversible" else ("ito", "srk")
+    )
+
+    def waits(steps):
+        bm, ts = sde.path(0.01) if with_path else None, [i / 100 for i in range(steps + 1)]
+        with Waits() as counted:
+            ys, kl = sdeint(sde, y0, ts, bm, method, 0.01, logqp=True, adjoint=adjoint)
+            (ys.sum() + kl.sum()).backward()
+        return counted.count
+
+    # Each of two more checkpoints compares its state and its KL term.
+    assert waits(12) - waits(2) == (4 if adjoint == "checkpoint" else 0)
+
+
+def test_a_path_is_drawn_on_the_device_of_the_solve(device):
+    sde, y0 = Neural().to(device), torch.ones(4, 3, device=device)
+    here, elsewhere = (
+        sdeint(sde, y0, [0, 0.25], BrownianMotion((4, 3), seed=0, dt=0.1, device=where), dt=0.1)
+        for where in (device, "meta")
+    )
+    assert torch.equal(here, elsewhere)
 
 
 @pytest.mark.parametrize("adjoint", ADJOINTS)

@@ -1,6 +1,9 @@
 """Every tensor that the SDE uses gets its gradient once, or the backward pass raises."""
 
+import functools
+import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -154,7 +157,7 @@ class Gated(nn.Module):
         self.register_buffer("offset", torch.zeros(3))
 
     def f(self, t, y):
-        context = self.inner.context[1] + self.named["x"] + self.offset
+        context = self.inner.context[1] + self.named["x"] + self.offset + self.index
         return self.gate * self.inner(context) * self.scale - y
 
     def g(self, t, y):
@@ -162,7 +165,7 @@ class Gated(nn.Module):
 
     def forward(self, x, adjoint):
         self.inner.context, self.named, self.offset = (3, x.sin()), {"x": x.detach()}, x.detach()
-        self.scale = x.sum().item()
+        self.scale, self.index = x.sum().item(), int(x[0])
         return solve_with(adjoint, self, torch.ones(3), dt=0.1).square().sum()
 
 
@@ -187,6 +190,147 @@ def test_a_replay_sees_the_attributes_of_its_own_forward_pass(adjoint, change):
     before = [dict(vars(module)) for module in sde.modules()]
     assert_close(gradient(loss, [gate]), expected)
     assert [vars(module) for module in sde.modules()] == before
+
+
+GLOBAL_DATA = None
+
+
+class Reader(nn.Module):
+    def forward(self):
+        return self.helper()
+
+    def helper(self):
+        return GLOBAL_DATA
+
+
+def reading(place, x, monkeypatch):
+    """A function that returns `x` from some place, and one that puts another tensor there."""
+    holder, items, table = SimpleNamespace(x=x), [x], {"x": x}
+    monkeypatch.setitem(globals(), "GLOBAL_DATA", x)
+
+    def rebind(new):
+        nonlocal x
+        x = new
+
+    return {
+        "closure": (lambda: x, rebind),
+        "global": (Reader(), lambda new: globals().update(GLOBAL_DATA=new)),
+        "object": (lambda: holder.x, lambda new: vars(holder).update(x=new)),
+        "default": (lambda items=items: items[0], lambda new: items.insert(0, new)),
+        "partial": (functools.partial(dict.get, table, "x"), lambda new: table.update(x=new)),
+    }[place]
+
+
+@pytest.mark.parametrize("adjoint", ADJOINTS)
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("place", ["closure", "global", "object", "default", "partial"])
+def test_changed_data_that_no_state_shows_is_an_error(place, in_place, adjoint, monkeypatch):
+    gate, x = torch.zeros(3, requires_grad=True), torch.ones(3)
+    read, replace = reading(place, x, monkeypatch)
+    sde = drifting(lambda t, y: gate * (read().sin() if 0.35 < t < 0.45 else 1) - y)
+    ys = solve_with(adjoint, sde, torch.ones(3), dt=0.1)
+    x[1:].add_(1) if in_place else replace(x + 1)
+    with pytest.raises(RuntimeError, match=r"reads '\w+', of shape \[3\], which is not as it was"):
+        SdeAdjoint(ys)({ys: ys.detach()}) if adjoint == "direct" else ys.sum().backward()
+    assert gate.grad is None
+
+
+@pytest.mark.parametrize("adjoint", REPLAYING)
+def test_counters_statistics_and_data_that_is_not_read_may_change(adjoint):
+    sde, norm = Neural(calculus="stratonovich"), nn.BatchNorm1d(3)
+    sde.unread, sde.calls, sde.count, y0 = torch.ones(3), torch.zeros(()), 0, torch.randn(4, 3)
+
+    def f(t, y):
+        sde.calls += 1
+        sde.count += 1
+        return norm(y).tanh() / 4
+
+    sde.f = f
+    first, second = (solve_with(adjoint, sde, y0, dt=0.1).sum() for _ in range(2))
+    expected = gradient(second, norm.parameters())
+    sde.unread += 1
+    assert_close(gradient(first, norm.parameters()), expected)
+    assert sde.count == sde.calls
+
+
+def in_thread(function):
+    """Runs it on a new thread, as autograd does on a GPU, and `DataParallel` with each replica."""
+    results, device = [], torch.get_default_device()
+
+    def run():
+        with device:
+            results.append(function())
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(30)
+    return results[0]
+
+
+@pytest.mark.parametrize("adjoint", REPLAYING)
+def test_a_context_from_another_thread_is_an_input(adjoint):
+    """Each thread numbers its nodes from 0, so this context seems to be as young as the steps."""
+    w = torch.ones(3, requires_grad=True)
+
+    def grads(adjoint):
+        context = in_thread(lambda: [w.sin() for _ in range(40)][-1])
+        sde = drifting(lambda t, y: context - y)
+        sde.weight = w
+        ys = in_thread(lambda: solve_with(adjoint, sde, torch.ones(3), dt=0.05))
+        return gradient((ys * context).sum(), [context, w])
+
+    assert_near(adjoint, grads(adjoint), grads("direct"))
+
+
+@pytest.mark.parametrize("adjoint", REPLAYING)
+def test_backward_may_run_on_another_thread(adjoint, device):
+    torch.set_default_dtype(torch.float32)
+    sde, y0 = Neural(calculus="stratonovich"), torch.randn(4, 3, device=device)
+    sde.drift = nn.Sequential(sde.drift, nn.Dropout())
+
+    def loss():
+        with torch.autocast(device.type, torch.bfloat16):
+            return solve_with(adjoint, sde.to(device), y0, dt=0.05).sum()
+
+    here, there = loss(), loss()
+    assert_close(
+        in_thread(lambda: gradient(there, sde.parameters())), gradient(here, sde.parameters())
+    )
+
+
+def test_a_last_digit_of_half_precision_is_not_a_change():
+    """Kernels that add in no fixed order may round the other way in a replay."""
+    torch.set_default_dtype(torch.float32)
+    w, digit = torch.ones(3, requires_grad=True), [0.0]
+    sde = sde_of(lambda t, y: (w + digit[0]).bfloat16(), lambda t, y: 0 * y)
+    with torch.autocast(w.device.type, torch.bfloat16):
+        loss = sdeint(sde, torch.ones(3), [0, 1], method="euler", dt=0.25)[-1].sum()
+    digit[0] = 2**-7
+    assert_close(torch.autograd.grad(loss, w, retain_graph=True)[0], torch.ones(3))
+    digit[0] = 2**-5
+    with pytest.raises(RuntimeError, match="gives other values"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("adjoint", REPLAYING)
+@pytest.mark.parametrize("change", ["eval", "submodule", "function", "buffer"])
+def test_a_module_in_a_closure_is_replayed_as_it_was(change, adjoint):
+    gate, net = torch.zeros(3, requires_grad=True), nn.Sequential(nn.Dropout(), nn.Tanh())
+    net.control = lambda t: t
+    net.register_buffer("offset", torch.ones(3))
+    sde = drifting(lambda t, y: gate * (net(y) + net.control(t) + net.offset))
+    first, second = (solve_with(adjoint, sde, torch.ones(3), dt=0.1).sum() for _ in range(2))
+    expected = gradient(first, [gate])
+    name, value = {
+        "eval": ("training", False),
+        "submodule": ("1", nn.ReLU()),
+        "function": ("control", lambda t: -t),
+        "buffer": ("offset", torch.zeros(3)),
+    }[change]
+    owner = net[0] if change == "eval" else net
+    setattr(owner, name, value)
+    assert_close(gradient(second, [gate]), expected)
+    assert getattr(owner, name) is value
 
 
 def test_two_encoded_batches_share_one_backward_pass():
@@ -216,6 +360,17 @@ def test_the_memory_of_a_constant_y0_may_be_reused(adjoint):
     direct, ys = (solve_with(a, drifting(lambda t, y: w * y), y0) for a in ("direct", adjoint))
     y0.add_(1)
     assert_near(adjoint, gradient(ys.sum(), [w]), gradient(direct.sum(), [w]))
+
+
+def test_the_memory_of_a_constant_solver_state_may_be_reused():
+    w, state = torch.zeros(3, requires_grad=True), [torch.zeros(3), torch.zeros(3), torch.ones(3)]
+    sde = sde_of(lambda t, y: w * y * y, lambda t, y: 0 * y, calculus="stratonovich")
+    direct, ys = (
+        solve_with(a, sde, torch.ones(3), extra_solver_state=state)
+        for a in ("direct", "checkpoint")
+    )
+    state[2].add_(1)
+    assert_close(gradient(ys.square().sum(), [w]), gradient(direct.square().sum(), [w]))
 
 
 def test_a_sparse_leaf_is_refused_with_the_mend():
@@ -300,11 +455,15 @@ def test_a_generator_that_cannot_be_replayed_is_an_error():
         solve_with("checkpoint", sde, torch.ones(3)).sum().backward()
 
 
-def test_running_statistics_are_updated_once_per_step():
-    sde = Neural()
-    sde.drift = nn.BatchNorm1d(3)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("scripted", [False, True])
+@pytest.mark.parametrize("in_closure", [False, True])
+def test_running_statistics_are_updated_once_per_step(in_closure, scripted):
+    model, nested = Neural(), nn.Sequential(nn.Sequential(nn.BatchNorm1d(3)))
+    model.drift = torch.jit.script(nested) if scripted else nested
+    sde = sde_of(lambda t, y: model.f(t, y), model.g) if in_closure else model
     sdeint(sde, torch.randn(4, 3), [0, 1], method="euler", dt=0.1).sum().backward()
-    assert sde.drift.num_batches_tracked == 10
+    assert model.state_dict()["drift.0.0.num_batches_tracked"] == 10
 
 
 def test_autocast_is_replayed():
