@@ -71,10 +71,8 @@ class Diagonalize(Transform):
         count, offset = sum(key.numel() for key in self._keys), 0
         entries: dict[Tensor, Rows | None] = {}
         for key in self._keys:
-            gradient = values._entries[key]
-            entries[key] = (
-                Diagonal(gradient, offset, count) if gradient is not None and count else None
-            )
+            gradient = values._entries[key] if count else None
+            entries[key] = None if gradient is None else Diagonal(gradient, offset, count)
             offset += key.numel()
         rows = Jacobians._of(entries, count)
         rows._shapes = tuple(key.shape for key in self._keys)
