@@ -1,7 +1,7 @@
 """The base of our own methods, which see a Gramian split into norms and cosines.
 
-The solvers are written in the operations that numpy and torch share. Small problems on the CPU run
-in numpy, whose calls cost a fraction of torch's; all others run in torch, on the Gramian's device.
+The solvers are written in the operations that numpy and torch share. Small problems run in numpy,
+whose calls cost a fraction of torch's on any device. Others run in torch, on the Gramian's device.
 """
 
 import math
@@ -92,14 +92,14 @@ class Solver(GramianAggregator):
 
     def _weigh(self, gramian: Tensor, dtype: torch.dtype) -> Tensor:
         m = len(gramian)
-        small = gramian.is_cpu and m <= NUMPY_ROWS
+        small = m <= NUMPY_ROWS
         matrix: Array = gramian.numpy(force=True) if small else gramian.detach()
         xp = namespace(matrix)
         preferences = xp.full_like(matrix[0], 1 / m)
         if self._pref_vector is not None:
             check_length("pref_vector", self._pref_vector, m)
             preferences = self._pref_vector.detach().to(gramian.device, torch.float64, copy=True)
-            preferences = preferences.numpy() if small else preferences
+            preferences = preferences.numpy(force=True) if small else preferences
         if not math.isfinite(abs(matrix).max()):
             return gramian.new_full((m,), math.nan)
 
@@ -112,4 +112,4 @@ class Solver(GramianAggregator):
             if count:
                 rows = Rows(matrix[nonzero][:, nonzero], dtype)
                 weights[nonzero] = self._solve(rows, preferences[nonzero])
-        return torch.from_numpy(weights) if small else weights
+        return torch.from_numpy(weights).to(gramian.device) if small else weights
