@@ -1,6 +1,8 @@
 """Gradients through randomness: stochastic differential equations and sampled costs."""
 
-from .sde import BrownianMotion, SdeAdjoint, sdeint, sdeint_adjoint
+from .sde._adjoint import SdeAdjoint
+from .sde._brownian import BrownianMotion
+from .sde._sdeint import sdeint, sdeint_adjoint
 from .stochastic._antithetic import ARM, DisARM
 from .stochastic._audit import audit
 from .stochastic._baselines import MovingAverage
