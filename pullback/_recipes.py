@@ -223,9 +223,8 @@ def _step(
             f"With process_group, say what the entries of {describe(vectors)} are: pass batch_dim "
             "if they are samples, or losses.unbind() if they are tasks."
         )
-    weight = vectors[0].shape[batch_dim] if weight is None else weight
-    gather = AllGather(group, weight=_rank_weights(weight, losses, group))
-    return Accumulate() << aggregate << gather << rows
+    weights = None if weight is None else _rank_weights(weight, losses, group)
+    return Accumulate() << aggregate << AllGather(group, weight=weights) << rows
 
 
 def _rank_weights(weight: Weight | None, losses: KeySet, group: Group | None) -> Any:

@@ -49,7 +49,7 @@ def attributes(kind):
             stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
             if stored and ast.unparse(node.value) == "self":
                 names.add(node.attr)
-    return {name for name in names if name[0] != "_"}
+    return {name for name in names if name[0] != "_" or name == "__call__"}
 
 
 def is_ours(kind):

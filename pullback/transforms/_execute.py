@@ -63,7 +63,8 @@ def apply_foreign(stage: Transform, given: Values, keys: KeySet) -> Values:
         )
 
     entries = {key: result._entries[key] for key in keys}
-    for key in keys:
+    joined_inside = result._seeds and not given._seeds  # Other ranks may reach any key.
+    for key in () if joined_inside else keys:
         if key in given and given._entries[key] is None and entries[key] is not None:
             if result[key].nan_to_num(0, 0, 0).any():
                 warn(

@@ -48,7 +48,7 @@ class Stack(Join):
                 rows = [value[key] if key in value else torch.zeros_like(key) for value in given]
                 entries[key] = Dense(torch.stack(rows))
         stacked = Jacobians._of(entries, len(given))
-        stacked._seeds = self._template(given)._seeds
+        stacked._seeds, stacked._shapes = self._template(given)._seeds, ((),) * len(given)
         return stacked
 
 

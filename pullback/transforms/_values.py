@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._precision import without_autocast, working
-from ._distributed.gathered import combine_gathered, fetch_gramians
+from ._distributed.gathered import combine_gathered, fetch_gramians, shared_weights
+from ._distributed.ranks import several_ranks
 from ._errors import RequirementError
 from ._keys import describe
 from ._rows.base import Dense, Rows, joint_gramian
@@ -127,7 +128,7 @@ class Jacobians(Cotangents[Rows]):
         first = next(iter(values.values()), None)
         self._count = len(first) if isinstance(first, Tensor) and first.ndim else 0
         self._entries = {key: Dense(rows) for key, rows in _checked(values, (self._count,))}
-        if values and not self._count:
+        if values and not self._count and not several_ranks():  # One rank may have no samples.
             raise RequirementError("Jacobians need at least one row.")
 
     @staticmethod
@@ -168,7 +169,7 @@ class Jacobians(Cotangents[Rows]):
 
     def combine(self, weights: Tensor | Sequence[float]) -> Gradients:
         """The sum of the rows, each times its weight."""
-        weights = self._per_row(weights, "combine")
+        weights = shared_weights(self._entries.values(), self._per_row(weights, "combine"))
         cast: dict[tuple[torch.dtype, torch.device], Tensor] = {}
         present = {key: rows for key, rows in self._entries.items() if rows is not None}
 
@@ -180,7 +181,7 @@ class Jacobians(Cotangents[Rows]):
 
         combined = Gradients._of(dict.fromkeys(self._entries))
         with without_autocast():
-            joint = combine_gathered(present, own_terms)
+            joint = combine_gathered(present.values(), own_terms)
             for key in present:
                 total = joint[key] if key in joint else own_terms(key)
                 combined._entries[key] = total if total.dtype is key.dtype else total.to(key.dtype)

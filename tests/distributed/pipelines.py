@@ -40,7 +40,7 @@ from tests.distributed.common import (
     task_losses,
     whole_rows,
 )
-from tests.reference import as_matrix, flat_grad, rows_of, upgrad
+from tests.reference import as_matrix, flat_grad, loop_jacobian, rows_of, upgrad
 
 
 class Apply(Transform):
@@ -207,6 +207,52 @@ def misuse_of_all_gather_raises_on_every_rank():
     with pytest.raises(RequirementError, match="scalar losses only"):
         (AllGather() << own_rows(task_losses)[2])({})
     assert all(param.grad is None for param in net.parameters())
-    features = nn.Linear(2, 2)(torch.full((3, 2), float(rank)))
-    with pytest.warns(UserWarning, match="not of a rank's activations"):
-        (AllGather() << rows_of(features.sum(1), features))({})
+    with pytest.raises(RequirementError, match="scalar losses only"):
+        (AllGather() << Stack([Init(net.norm.bias)] * 2))({})
+    features = net.norm.bias.exp() * torch.eye(12)[rank + 1]  # Alike in all but an entry's place.
+    for join, loss in {AllGather: features.sin(), AllReduce: features.sum()}.items():
+        with pytest.raises(RequirementError, match="past each rank's activations"):
+            (join() << rows_of(loss, features, retain_graph=True))({})
+
+
+@scenario()
+def a_computed_key_that_all_ranks_share_may_be_joined():
+    scale = torch.tensor([1.0, 2.0], requires_grad=True).exp()
+    assert_close(AllReduce()({scale: torch.ones(2) * dist.get_rank()})[scale], torch.ones(2))
+
+
+@scenario()
+def ranks_that_combine_with_different_weights_take_the_first_ones():
+    net, matrix, rows = own_rows()
+    weights = torch.linspace(1, 2, len(matrix))
+    with pytest.warns(UserWarning, match="different weights"):
+        Accumulate()((AllGather() << rows)({}).combine(weights + dist.get_rank()))
+    assert_grad(net.parameters(), weights @ matrix)
+
+
+@scenario()
+def a_mean_over_no_samples_counts_for_nothing():
+    net, x, rank = nn.Linear(2, 1), torch.randn(RANKS, 3, 2), dist.get_rank()
+    masks = torch.tensor([[0.0] * 3, *[[1.0] * 3] * (RANKS - 1)])
+
+    def losses(x, mask):
+        each = net(x).squeeze(-1).sin()
+        return [each, (each * mask).sum() / mask.sum(), each.square().mean()]
+
+    matrix = as_matrix(loop_jacobian(losses(x.flatten(0, 1), masks.flatten()), [*net.parameters()]))
+    rows = rows_of(losses(x[rank], masks[rank]), net, batch_dim=0)
+    gather = AllGather(weight=[3, masks[rank].sum(), 3])
+    (Accumulate() << Aggregate("upgrad", net) << gather << rows)({})
+    assert_grad(net.parameters(), upgrad(matrix))
+
+
+@scenario()
+def own_stages_serve_a_rank_without_samples():
+    net, x = nn.Linear(2, 1), torch.randn(3, 2)
+    matrix = as_matrix(loop_jacobian(net(x).sin(), [*net.parameters()]))
+    losses = net(x).sin()[: 3 * (dist.get_rank() == 1)]
+    rows = rows_of(losses, net, batch_dim=0, retain_graph=True)
+    for stages in (AllGather() << each(torch.clone), Apply(Clip(9e9) << AllGather())):
+        net.zero_grad()
+        (Accumulate() << Aggregate("upgrad", net) << stages << rows)({})
+        assert_grad(net.parameters(), upgrad(matrix))

@@ -81,7 +81,7 @@ def test_on_a_gpu(n, dtype):
     good, w, V = gpu.attempt(A.tril())
     assert good.all()
     assert_solves(A, w, V)
-    assert_close(V[:101].cpu(), eigh(plain).eigenvectors, rtol=0, atol=1e-2)
+    assert_close(V[:101].cpu(), eigh(plain.cpu()).eigenvectors, rtol=0, atol=1e-2)
     assert torch.equal(gpu.attempt(A[1:2])[2], V[1:2])
     A[3, -1, 0], A[8, 0, 0] = math.nan, math.inf
     good, _, again = gpu.attempt(A)

@@ -39,14 +39,17 @@ def unet(batch, norm=lambda: nn.BatchNorm2d(32).eval()):
 
 
 @pytest.fixture(params=["float32", "tf32", "bfloat16", "float16"])
-def precision(request, monkeypatch):
+def precision(request):
     """The autocast region of the forward pass, and the error that this precision allows."""
     name = request.param
-    for backend in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):
-        monkeypatch.setattr(backend, "fp32_precision", "tf32" if name == "tf32" else "ieee")
+    before = {b: b.fp32_precision for b in (torch.backends.cudnn.conv, torch.backends.cuda.matmul)}
+    for backend in before:
+        backend.fp32_precision = "tf32" if name == "tf32" else "ieee"
     half = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name)
     tolerance = {"float32": 1e-4, "bfloat16": 3e-2}.get(name, 4e-3)
-    return torch.autocast("cuda", half, enabled=half is not None), tolerance
+    yield torch.autocast("cuda", half, enabled=half is not None), tolerance
+    for backend, setting in before.items():
+        backend.fp32_precision = setting
 
 
 def losses_of(model, x, autocast):

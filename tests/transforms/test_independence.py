@@ -126,3 +126,20 @@ def test_coupling_below_the_rounding_of_each_entry(batch, dtype, device):
     with pytest.warns(UserWarning, match="coupled"):
         rows = rows_of(losses, layer.bias, batch_dim=0)({})
     assert rows[layer.bias].abs().max() < 1e-2
+
+
+def test_weak_coupling_that_spares_the_first_sample():
+    layer = nn.Conv1d(1, 1, 1, dtype=torch.bfloat16)
+    hidden = layer(torch.zeros(3, 1, 2**11, dtype=torch.bfloat16))
+    others = F.batch_norm(hidden[1:], None, None, training=True, eps=1.0)
+    losses = torch.cat([hidden[:1], others])[:, 0, 0] * torch.tensor([1, 1, -1])
+    with pytest.warns(UserWarning, match="coupled"):
+        rows = rows_of(losses, layer.bias, batch_dim=0)({})
+    assert rows[layer.bias][1:].abs().max() < 1e-2
+
+
+def test_a_frozen_half_precision_network_is_not_taken_for_coupling():
+    adapter, frozen = nn.Linear(4, 4), nn.Linear(4, 4).half().requires_grad_(False)
+    losses = frozen(adapter(torch.randn(32, 4)).half()).float().sin().sum(1)
+    taken = paths(assert_exact(losses, adapter.parameters(), 1e-3, batch_dim=0))
+    assert all(path.startswith("factored") for path in taken)

@@ -141,5 +141,5 @@ def refuse_change(how: str) -> NoReturn:
         f"The SDE has changed since its forward pass: run again, it {how}. A tensor in a closure "
         "may have been replaced, one changed in place or a cache emptied, or it keeps state "
         "between calls, uses threads or draws from a generator of its own. Run the backward pass "
-        "before the change, assign a context to an attribute of the SDE, or pass adjoint='direct'."
+        "before the change, assign a context to the SDE's own attribute, or pass adjoint='direct'."
     )

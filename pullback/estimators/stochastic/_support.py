@@ -37,18 +37,24 @@ def support_moves(distribution: Distribution) -> bool:
     base, transforms = _unwrapped(distribution)
     if isinstance(base, MixtureSameFamily) and support_moves(base.component_distribution):
         return True
-    support = _declared(base)
-    bounds = [getattr(support, name, None) for name in ("lower_bound", "upper_bound")]
+    support, shape = _declared(base, "support"), base.batch_shape + base.event_shape
+    discrete = getattr(support, "is_discrete", False)
+    bounds = _bounds(support)
+    # From the whole line, the first edge is made by a transform such as a sigmoid.
+    while transforms and not discrete and all(bound is None for bound in bounds):
+        first, *transforms = transforms
+        if isinstance(first, ComposeTransform):
+            transforms = [*first.parts, *transforms]
+        else:
+            bounds, shape = _bounds(_declared(first, "codomain")), first.forward_shape(shape)
     if any(map(_learns, bounds)):
         return True
-    discrete = getattr(support, "is_discrete", False)
-    # A density that comes from the whole line vanishes at its new bounds.
-    if not transforms or not (discrete or any(bound is not None for bound in bounds)):
+    if not transforms:
         return False
     parameters = list(distribution_parameters(distribution).values())
     own = [*distribution_parameters(base).values(), *parameters]
     like = next((x for x in own if x.is_floating_point()), torch.zeros(()))
-    shape, flow = base.batch_shape + base.event_shape, ComposeTransform(transforms)
+    flow = ComposeTransform(transforms)
     if discrete:
         return _learns(flow(like.new_ones(shape)))
     with hooks_suspended(parameters):
@@ -66,15 +72,19 @@ def _unwrapped(distribution: Any) -> tuple[Distribution, list[Transform]]:
     return distribution, []
 
 
-def _declared(distribution: Distribution) -> object:
+def _declared(owner: object, name: str) -> object:
     """The constraint on one coordinate, or None."""
     try:
-        support: Any = distribution.support
+        support: Any = getattr(owner, name, None)
     except NotImplementedError:
         return None
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
     return support
+
+
+def _bounds(support: object) -> list[Any]:
+    return [getattr(support, name, None) for name in ("lower_bound", "upper_bound")]
 
 
 def _learns(x: object) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ..._precision import widened
 from .._errors import RequirementError, warn
 from .._keys import describe
 from .._run import running
@@ -58,22 +60,44 @@ def meet(
                 "pipeline on every rank, with the same keys in the same order, also those that a "
                 "rank does not use."
             )
-        if unlike := [key for key, *seen in zip(keys, *marks, strict=True) if len(set(seen)) > 1]:
-            warn(
-                f"The ranks hold different values of {describe(unlike)}. Start all of them from "
-                "the same parameters, and list those in a fixed order: not as a set, nor by "
-                "leaf_tensors. Join the cotangents of parameters, not of a rank's activations."
-            )
+        _require_alike(keys, marks)
         for key, *seen in zip(keys, *sparse, strict=True):
             run.is_sparse[key] = True in seen and False not in seen
     return itertools.count(seeds[0]), list(letters)
 
 
-def _marks(keys: Sequence[Tensor]) -> list[str]:
-    """The first entry of each parameter or computed key, as text so that NaN equals itself."""
-    marked: list[Tensor] = [
-        key for key in keys if (isinstance(key, nn.Parameter) or not key.is_leaf) and key.numel()
-    ]
-    firsts = [key.detach()[(0,) * key.ndim].to(marked[0].device) for key in marked]
-    found = dict(zip(marked, torch.stack(firsts).tolist() if marked else [], strict=True))
-    return [str(found.get(key)) for key in keys]
+def _marks(keys: Sequence[Tensor]) -> list[list[float]]:
+    """The first entry of each parameter. For a computed key, its norm and two weighted sums."""
+    marked = [key for key in keys if isinstance(key, nn.Parameter) and key.numel()]
+    firsts = [key.detach()[(0,) * key.ndim].real.to(marked[0].device) for key in marked]
+    found: dict[Tensor, list[float]] = dict(
+        zip(marked, torch.stack(firsts)[:, None].tolist() if marked else [], strict=True)
+    )
+    for key in (key for key in keys if not key.is_leaf):
+        entries = widened(key.detach()).flatten().nan_to_num(0, 0, 0)
+        angles = torch.arange(len(entries), device=key.device) % 2**16
+        sums = ((entries * wave).sum().real for wave in (angles.sin(), angles.cos()))
+        found[key] = torch.stack([entries.norm(), *sums]).tolist()
+    return [found.get(key, []) for key in keys]
+
+
+def _require_alike(keys: Sequence[Tensor], marks: Sequence[Sequence[list[float]]]) -> None:
+    """Computed keys may differ by rounding. Parameters are compared as text, for NaN's sake."""
+    parameters, computed = [], []
+    for key, first, *others in zip(keys, *marks, strict=True):
+        if key.is_leaf and any(str(other) != str(first) for other in others):
+            parameters.append(key)
+        elif not key.is_leaf and all(len(other) == len(first) for other in others):
+            allowed = max(1e-4, 2 * torch.finfo(key.dtype).eps) * first[0]
+            computed += [key] * any(math.dist(first, other) > allowed for other in others)
+    if computed:
+        raise RequirementError(
+            f"The ranks hold different values of {describe(computed)}, so their cotangents cannot "
+            "be joined. Differentiate on to the parameters first, past each rank's activations."
+        )
+    if parameters:
+        warn(
+            f"The ranks hold different values of {describe(parameters)}. Start all of them from "
+            "the same parameters, and list those in a fixed order: not as a set, nor by "
+            "leaf_tensors."
+        )

@@ -45,7 +45,8 @@ class AllReduce(Transform):
             raise RequirementError(
                 "AllReduce is given the rows of a loss that is not a scalar, and would average one "
                 "rank's sample with another's. For samples, use AllGather in its place. For "
-                "tasks, give Init and Diagonalize losses.unbind()."
+                "tasks, give Init and Diagonalize losses.unbind(). For means over groups of "
+                "samples, combine each in a branch of Stack."
             )
         if len(counts := {len(weight) for weight in weights}) > 1:
             raise RequirementError(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._precision import working
+from .._errors import warn
 from .._rows.assembled import Assembled, Part, Place, assemble
 from .._rows.base import Dense, Rows, Scaled, times_rows
 from .._rows.tokens import TokenSum
@@ -88,7 +89,7 @@ class Gathered(Rows):
         """Only this rank's terms, which `combine_gathered` adds to the others'."""
         rank = self.ranks.own
         rows, factors = self._numbering.rows[rank], self._numbering.factors[rank]
-        parts = [part for part in self._own if any(factors[row] for row in part.rows)]
+        parts = [kept for part in self._own if (kept := _counted(part, factors))]
         own = assemble(self.key, len(rows), parts)
         if own is None:
             return torch.zeros_like(self.key)
@@ -134,13 +135,27 @@ def fetch_gramians(entries: Iterable[Rows | None]) -> None:
                 rows.known_gramian = fetched.gramian()
 
 
+def shared_weights(entries: Iterable[Rows | None], weights: Tensor) -> Tensor:
+    """The first rank's weights, if any rows are gathered: each rank sums only its own of those."""
+    for ranks, found in _by_ranks(entries).items():
+        first, *others = ranks.exchange(
+            ("weights", [rows.name for rows in found]), weights.tolist()
+        )
+        if any(math.dist(first, other) > 1e-2 * math.hypot(*first) for other in others):
+            warn(
+                "The ranks combine gathered rows with different weights, so all take those of "
+                "rank 0. Run the same stages on every rank, with the same options."
+            )
+        weights = weights.new_tensor(first)
+    return weights
+
+
 def combine_gathered(
-    entries: Mapping[Tensor, Rows | None], own_terms: Callable[[Tensor], Tensor]
+    entries: Iterable[Rows | None], own_terms: Callable[[Tensor], Tensor]
 ) -> dict[Tensor, Tensor]:
     """The sum over the ranks of `own_terms(key)`, for the keys whose rows are gathered."""
     sums: dict[Tensor, Tensor] = {}
-    for ranks, found in _by_ranks(entries.values()).items():
-        ranks.exchange(("weighted sum", [rows.name for rows in found]), None)
+    for ranks, found in _by_ranks(entries).items():
         sums |= ranks.sums([rows.key for rows in found], (), own_terms)
     return sums
 
@@ -189,4 +204,13 @@ def _scaled(label: Label, sources: Sequence[Tensor], scale: Sequence[float]) -> 
     if any(factor != 1 for factor in scale):
         factors = torch.tensor(scale, dtype=torch.float64, device=term.device)
         term = Dense(times_rows(factors, term.dense()))
+        term.tensor[factors == 0] = 0
     return Part(label.rows, term, label.place)
+
+
+def _counted(part: Part, factors: Sequence[float]) -> Part | None:
+    """Without the rows of factor 0. A mean over no samples is NaN, which 0 cannot cancel."""
+    kept = [index for index, row in enumerate(part.rows) if factors[row]]
+    if len(kept) in (0, len(part.rows)):
+        return part if kept else None
+    return Part([part.rows[index] for index in kept], Dense(part.term.dense()[kept]), part.place)

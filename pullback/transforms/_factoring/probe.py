@@ -26,9 +26,10 @@ from .._autograd.sweep import sweep
 from .layout import Layout, possible_layouts
 from .plan import Plan
 
-# No first few of them add up to 0, or equal cotangents would cancel on their way to that sample.
-# And the second is not 1, or a hook that clips a norm could pass with a batch of two.
-_WIDE_CODES = [0.0, *(factor * 2.0**power for power in range(63) for factor in (-2, 1)), -1.0]
+# Neighbours differ 256-fold or more, which magnifies what leaks between them. No first few add up
+# to 0, or equal cotangents would cancel on their way to the sample of code 0. And the second is not
+# 1, or a hook that clips a norm could pass with a batch of two.
+_WIDE_CODES = [0.0, *(sign * 2.0 ** (8 * k % 63) for sign in (-2, 1) for k in range(63)), -1.0]
 _NARROW_CODES = [0.0, -1.0, 1.0]  # These cannot overflow, even in float16.
 _COSTLY = 2**16  # From this many entries, ruling out a layout in full takes long.
 
@@ -137,8 +138,9 @@ def observe(
     check: bool,
 ) -> dict[Edge, Observation]:
     """Sweeps each of the root's `cotangents` back to `edges`. A layout of None marks a failure."""
-    half = any(output_spec(*edge)[1] == torch.float16 for edge in (*plan.roots, *edges))
-    noise = _noise(plan) if check and not root.is_cpu else 0.0
+    dtypes = {output_spec(*edge)[1] for used in plan.outputs.values() for edge in used}
+    half = torch.float16 in dtypes
+    noise = _noise(dtypes, plan.graph.kinds) if check and not root.is_cpu else 0.0
     at_root = Layout(batch_dim, 1, plan.samples, 1)
     last = _last_edges(plan, edges) if check else []
     for alphabet in [_NARROW_CODES] if half else [_WIDE_CODES, _NARROW_CODES]:
@@ -153,20 +155,19 @@ def observe(
     return seen
 
 
-def _noise(plan: Plan) -> float:
+def _noise(dtypes: set[torch.dtype], kinds: Collection[str]) -> float:
     """How far two passes on a GPU may differ, relative to the largest entry.
 
     A sum in another order changes a last bit. The coarsest format further on, be it half precision
     or the TF32 inside a product, may then round the other way, and every later layer inherits that.
     """
-    dtypes = {output_spec(*edges[0])[1] for edges in plan.outputs.values()}
     cudnn: Any = torch.backends.cudnn
     backends = {"Convolution": cudnn.conv, "CudnnRnn": cudnn.rnn}
-    used = [backend for name, backend in backends.items() if f"{name}Backward0" in plan.graph.kinds]
+    used = [backend for name, backend in backends.items() if f"{name}Backward0" in kinds]
     if torch.float32 in dtypes and any(
         backend.fp32_precision == "tf32" for backend in (torch.backends.cuda.matmul, *used)
     ):
-        dtypes.add(torch.float16)  # It has as many digits as TF32.
+        dtypes = dtypes | {torch.float16}  # It has as many digits as TF32.
     return 2 * max(torch.finfo(dtype).eps for dtype in dtypes)
 
 

@@ -30,6 +30,7 @@ from pullback.estimators import ScoreFunction, StochasticGraph
 from tests.estimators.stochastic.problems import leaf
 
 LOGIT = SigmoidTransform().inv
+NORMAL_CDF = CumulativeDistributionTransform(Normal(0.0, 1.0))
 
 
 def flow(base, *transforms):
@@ -90,6 +91,8 @@ MOVING = [
     lambda a: flow(Late(torch.tensor(1.0)), AffineTransform(0, a)),
     lambda a: flow(LogNormal(0.0, 1.0), AffineTransform(a, 1)),
     lambda a: flow(Poisson(1.0), AffineTransform(0, a)),
+    lambda a: flow(Normal(0.0, 3.0), SigmoidTransform(), AffineTransform(0, a)),
+    lambda a: flow(Normal(0.0, 1.0), ComposeTransform([NORMAL_CDF, AffineTransform(0, a)])),
 ]
 FIXED = [
     lambda a: LogNormal(a, 1.0),
@@ -97,6 +100,8 @@ FIXED = [
     lambda a: Kumaraswamy(a, 2.0),
     lambda a: flow(Exponential(a), AffineTransform(1, 2)),
     lambda a: flow(Normal(0.0, 1.0), AffineTransform(a, 1), SigmoidTransform()),
+    lambda a: flow(Normal(a, 1.0), SigmoidTransform(), AffineTransform(1, 2)),
+    lambda a: flow(Normal(0.0, 1.0), ExpTransform(), AffineTransform(0, a)),
     lambda a: flow(positive(), AffineTransform(0, a)),
     lambda a: flow(positive(), AffineTransform(0, a).inv),
     lambda a: flow(positive(), PowerTransform(a), AffineTransform(0, a)),
